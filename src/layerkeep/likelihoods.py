@@ -1,0 +1,99 @@
+"""The distributions that a model's outputs stand for.
+
+Each works on scored rows: a matrix with one row for each sample or scored token.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Uniforms = Callable[[int], Tensor]
+"""Gives that many seeded numbers in (0, 1) for each row."""
+
+
+class Family(Protocol):
+    def loss(self, rows: Tensor, targets: Tensor) -> Tensor:
+        """The negative log-likelihood of each row."""
+
+    def divergence(self, before: Tensor, after: Tensor) -> Tensor:
+        """KL(before ‖ after) of each row."""
+
+    def sampled_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        """The loss's gradient at a label drawn from the model's own prediction."""
+
+    def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
+        """R v for each row, where R Rᵀ is the Fisher matrix of that row's distribution."""
+
+
+class Categorical:
+    def loss(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(rows, targets, reduction="none")
+
+    def divergence(self, before: Tensor, after: Tensor) -> Tensor:
+        log_before = before.log_softmax(-1)
+        terms = log_before.exp() * (log_before - after.log_softmax(-1))
+        # Classes masked with -inf have no probability and add nothing.
+        return terms.masked_fill(log_before.isneginf(), 0).sum(-1)
+
+    def sampled_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        probabilities = rows.softmax(-1)
+        cumulative = probabilities.cumsum(-1)
+        labels = (cumulative < uniforms(1) * cumulative[:, -1:]).sum(-1, keepdim=True)
+        return probabilities.scatter_add(-1, labels, -torch.ones_like(rows[:, :1]))
+
+    def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
+        probabilities = rows.softmax(-1)
+        weighted = probabilities.sqrt() * vectors
+        return weighted - probabilities * weighted.sum(-1, keepdim=True)
+
+
+class Bernoulli:
+    def loss(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(rows, targets, reduction="none").sum(-1)
+
+    def divergence(self, before: Tensor, after: Tensor) -> Tensor:
+        return self.loss(after, before.sigmoid()) - self.loss(before, before.sigmoid())
+
+    def sampled_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        probabilities = rows.sigmoid()
+        return probabilities - (uniforms(rows.shape[1]) < probabilities).to(rows.dtype)
+
+    def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
+        return (rows.sigmoid() * (-rows).sigmoid()).sqrt() * vectors
+
+
+class Gaussian:
+    """Unit variance."""
+
+    def loss(self, rows: Tensor, targets: Tensor) -> Tensor:
+        return 0.5 * (rows - targets).square().sum(-1)
+
+    def divergence(self, before: Tensor, after: Tensor) -> Tensor:
+        return self.loss(after, before)
+
+    def sampled_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        edge = torch.finfo(rows.dtype).eps
+        return torch.erfinv((2 * uniforms(rows.shape[1]) - 1).clamp(edge - 1, 1 - edge)) * 2**0.5
+
+    def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
+        return vectors.expand_as(rows)
+
+
+FAMILIES: dict[str, Family] = {
+    "categorical": Categorical(),
+    "bernoulli": Bernoulli(),
+    "gaussian": Gaussian(),
+    "causal-lm": Categorical(),
+    "masked-lm": Categorical(),
+}
+
+
+def fisher_columns(family: Family, rows: Tensor) -> Iterator[Tensor]:
+    """The columns of R, whose outer products sum to each row's Fisher matrix exactly."""
+    for column in range(rows.shape[1]):
+        unit = torch.zeros_like(rows[:1])
+        unit[0, column] = 1
+        yield family.fisher_root(rows, unit)

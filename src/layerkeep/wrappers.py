@@ -1,0 +1,60 @@
+"""Names of parameters and modules that stay the same under torch.compile, DataParallel and DDP."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from layerkeep.errors import LayerkeepError
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_SHARDED_TYPES = {"FullyShardedDataParallel", "FSDPModule", "DTensor", "DeepSpeedEngine"}
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module inside any compile and data-parallel wrappers."""
+    while True:
+        if isinstance(model, _PARALLEL):
+            model = model.module
+        elif type(model).__name__ == "OptimizedModule":
+            model = next(model.children())
+        else:
+            return model
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module once, in registration order, without the wrappers' share of its name."""
+    if not isinstance(model, nn.Module):
+        raise LayerkeepError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    return dict(_walk(model, "", set()))
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Every parameter once (a tied one under its first name), frozen ones included."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for prefix, module in named_modules(model).items():
+        for name, parameter in module.named_parameters(prefix=prefix, recurse=False):
+            if type(parameter) is not nn.Parameter:
+                _refuse_sharded(parameter)
+            found.setdefault(id(parameter), (name, parameter))
+    return dict(found.values())
+
+
+def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrap(module)
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    _refuse_sharded(module)
+    yield name, module
+    for child_name, child in module.named_children():
+        yield from _walk(child, f"{name}.{child_name}" if name else child_name, seen)
+
+
+def _refuse_sharded(part: object) -> None:
+    # By name, because importing FSDP is slow and DeepSpeed is not a dependency.
+    for kind in type(part).__mro__:
+        if kind.__name__ in _SHARDED_TYPES:
+            raise LayerkeepError(
+                f"The model is sharded ({kind.__name__}), and layerkeep does not support FSDP, tensor "
+                "parallelism or DeepSpeed. Use DistributedDataParallel, with LoRA if the model is large."
+            )
