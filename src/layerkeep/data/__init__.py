@@ -1,0 +1,1 @@
+"""Data sets, and the task streams cut from them."""
