@@ -1,0 +1,1 @@
+"""Small networks to train from scratch, and the classifier that puts heads on a backbone."""
