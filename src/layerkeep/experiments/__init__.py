@@ -1,0 +1,1 @@
+"""Recipes, the task loop, metrics and run folders."""

@@ -1,0 +1,111 @@
+"""Reading a recipe and changing its keys, with errors in the recipe's own words."""
+
+import copy
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from layerkeep.errors import LayerkeepError, unknown_choice
+from layerkeep.experiments.recipe import Recipe
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a TOML recipe. `overrides` maps dotted keys to values; None removes a key or a table."""
+    try:
+        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise LayerkeepError(
+            f"Cannot read the recipe {path}: {error.strerror}. Give the path of a TOML file."
+        ) from error
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise LayerkeepError(f"{path} is not valid TOML in UTF-8: {error}.") from error
+    return parse_recipe(_overridden(tables, overrides or {}), f"The recipe {path}")
+
+
+def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """A validated copy of `recipe` with other values, as in `{"seed": 1, "protection.strength": 30}`."""
+    return parse_recipe(_overridden(recipe.model_dump(exclude_none=True), overrides))
+
+
+def parse_recipe(tables: Mapping[str, Any], subject: str = "The recipe") -> Recipe:
+    try:
+        return Recipe.model_validate(dict(tables))
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(details, tables)}" for details in error.errors())
+        raise LayerkeepError(f"{subject} is not valid:{problems}") from None
+
+
+def differences(first: Recipe, second: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The dotted keys on which two recipes disagree, with both values."""
+    return _differences(first.model_dump(), second.model_dump(), "")
+
+
+def _differences(first: Any, second: Any, key: str) -> dict[str, tuple[Any, Any]]:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return {} if first == second else {key: (first, second)}
+    found = {}
+    for name in first | second:
+        found |= _differences(first.get(name), second.get(name), f"{key}.{name}" if key else name)
+    return found
+
+
+def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    tables = copy.deepcopy(tables)
+    for key, value in overrides.items():
+        *parents, name = key.split(".")
+        table = tables
+        for parent in parents:
+            table = table.get(parent, {}) if value is None else table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise LayerkeepError(
+                    f"Cannot set {key}: {parent} is a value, not a table. Set it as a whole."
+                )
+        if value is None:
+            table.pop(name, None)
+        else:
+            table[name] = copy.deepcopy(value)
+    return tables
+
+
+def _describe(details: ErrorDetails, tables: Mapping[str, Any]) -> str:
+    key = _dotted_key(details, tables)
+    context = details.get("ctx", {})
+    match details["type"]:
+        case "missing":
+            problem = "This is required. Add it."
+        case "union_tag_not_found":
+            problem = "This table needs a name. Add the key 'name'."
+        case "value_error":
+            problem = str(context["error"])
+        case "literal_error":
+            problem = str(unknown_choice("value", details["input"], _quoted(context["expected"])))
+        case "union_tag_invalid":
+            problem = str(unknown_choice("name", context["tag"], _quoted(context["expected_tags"])))
+        case "model_type" | "model_attributes_type":
+            problem = f"This should be a table, not {details['input']!r}."
+        case _:
+            problem = f"{details['msg']}, not {details['input']!r}."
+    return f"{key}: {problem}" if key else problem
+
+
+def _dotted_key(details: ErrorDetails, tables: Mapping[str, Any]) -> str:
+    """Pydantic's location also names the members of unions, which the user never wrote."""
+    parts = []
+    table: Any = tables
+    for part in details["loc"]:
+        if isinstance(table, Mapping) and part in table:
+            parts.append(str(part))
+            table = table[part]
+    if details["type"] == "missing":
+        parts.append(str(details["loc"][-1]))
+    return ".".join(parts)
+
+
+def _quoted(text: str) -> list[str]:
+    return re.findall(r"'([^']*)'", text)

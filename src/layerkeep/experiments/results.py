@@ -1,0 +1,57 @@
+"""What a run measures: the history that grows by a task at a time, and the results drawn from it."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from layerkeep.experiments.metrics import Row, Scores, score
+
+
+class Seconds(BaseModel):
+    """Wall-clock time, summed over the tasks. `training` includes the protection of each step."""
+
+    training: float = 0.0
+    consolidation: float = 0.0
+    evaluation: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.training + self.consolidation + self.evaluation
+
+
+class Results(BaseModel, frozen=True):
+    """Choose settings on `validation`, which is None without such a split, and report `test`."""
+
+    test: Scores
+    validation: Scores | None
+    seconds: Seconds
+
+    def document(self) -> dict[str, Any]:
+        """The content of results.json, with the test metrics at the top level."""
+        return self.test.model_dump() | self.model_dump(exclude={"test"})
+
+
+class Accuracies(BaseModel):
+    """The rows of one split's accuracy matrix so far."""
+
+    sizes: list[int]
+    untrained: Row | None = None
+    rows: list[Row] = []
+
+    def scores(self) -> Scores:
+        return score(self.rows, self.sizes, self.untrained)
+
+
+class History(BaseModel):
+    test: Accuracies
+    validation: Accuracies | None
+    seconds: Seconds = Field(default_factory=Seconds)
+
+    @property
+    def learned(self) -> int:
+        """The number of finished tasks."""
+        return len(self.test.rows)
+
+    def results(self) -> Results:
+        validation = self.validation.scores() if self.validation else None
+        return Results(test=self.test.scores(), validation=validation, seconds=self.seconds.model_copy())

@@ -1,0 +1,226 @@
+"""The folder that holds a run and lets it resume. docs/recipes.md describes the format.
+
+The files of a task are written under new names, and replacing progress.json commits them. A kill at
+any moment therefore leaves the last finished task whole.
+"""
+
+import contextlib
+import hashlib
+import json
+import platform
+import warnings
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_model, save_model
+
+import layerkeep as lk
+from layerkeep.data.images import checksum
+from layerkeep.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.experiments.experiment import Experiment
+from layerkeep.experiments.recipe_file import differences, parse_recipe
+from layerkeep.experiments.results import History
+from layerkeep.files import atomic_write
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+_UNFINISHED_WRITES = (
+    ".run.json.*.tmp",
+    ".progress.json.*.tmp",
+    ".results.json.*.tmp",
+    ".*.safetensors.*.tmp",
+)
+_START_OVER = "Choose another folder with --out, or delete this one to start over."
+
+_Document = TypeVar("_Document", bound=BaseModel)
+
+
+class _Manifest(BaseModel):
+    """run.json"""
+
+    format_version: int
+    recipe: dict[str, Any]
+    data_checksum: str
+    environment: dict[str, str | int]
+
+
+class _Checkpoint(BaseModel):
+    """progress.json"""
+
+    history: History
+    sha256: dict[str, str]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for one writer. The system releases the lock when its process dies."""
+        # FileLock and the clean-up would both leave marks in a folder that is not ours.
+        self._refuse_other_content()
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise LayerkeepError(
+                f"Another process is writing to {self.path}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise LayerkeepError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. Choose another with --out."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def start_or_resume(self, experiment: Experiment) -> None:
+        """Record a new run, or bring `experiment` to the last finished task of the one that is here."""
+        manifest = _Manifest(
+            format_version=FORMAT_VERSION,
+            recipe=experiment.recipe.model_dump(),
+            data_checksum=checksum(experiment.dataset.train, experiment.dataset.test),
+            environment=_environment(experiment.device),
+        )
+        if not (self.path / "run.json").exists():
+            with self._writing():
+                self._write_json("run.json", manifest.model_dump())
+            return
+        stored = self._read("run.json", _Manifest)
+        self._refuse_other_run(stored, manifest)
+        if (self.path / "progress.json").exists():
+            self._restore(experiment, self._read("progress.json", _Checkpoint))
+            if not experiment.finished:
+                _warn_of_other_environment(stored, manifest)
+
+    def save_task(self, experiment: Experiment) -> None:
+        model_file, keeper_file = self._task_files(experiment.history.learned)
+        files = [model_file]
+        with self._writing():
+            with atomic_write(model_file) as temporary:
+                save_model(experiment.model, str(temporary))
+            if experiment.keeper is not None:
+                experiment.keeper.save(keeper_file)
+                files.append(keeper_file)
+            checkpoint = _Checkpoint(history=experiment.history, sha256={f.name: _sha256(f) for f in files})
+            self._write_json("progress.json", checkpoint.model_dump())
+            self._remove_leftovers(experiment.history.learned)
+
+    def save_results(self, experiment: Experiment) -> None:
+        with self._writing():
+            self._write_json("results.json", experiment.results().document())
+            self._remove_leftovers(experiment.history.learned)
+
+    def _task_files(self, learned: int) -> tuple[Path, Path]:
+        return self.path / f"model-{learned}.safetensors", self.path / f"keeper-{learned}.safetensors"
+
+    def _unfinished_writes(self) -> set[Path]:
+        return {path for pattern in _UNFINISHED_WRITES for path in self.path.glob(pattern)}
+
+    def _remove_leftovers(self, learned: int) -> None:
+        superseded = [path for earlier in range(learned) for path in self._task_files(earlier)]
+        for path in (*superseded, *self._unfinished_writes()):
+            path.unlink(missing_ok=True)
+
+    def _refuse_other_content(self) -> None:
+        if not self.path.is_dir():
+            return
+        content = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
+        if content and "run.json" not in content:
+            raise LayerkeepError(
+                f"{self.path} holds {min(content)} and is not a run folder. Give --out a new or empty folder."
+            )
+
+    def _refuse_other_run(self, stored: _Manifest, wanted: _Manifest) -> None:
+        subject = f"The recipe in {self.path / 'run.json'}"
+        # Parsing fills in the keys that were added since the folder was written.
+        changed = differences(parse_recipe(stored.recipe, subject), parse_recipe(wanted.recipe))
+        if changed:
+            listed = "; ".join(
+                f"{key} is {old!r} there and {new!r} here" for key, (old, new) in changed.items()
+            )
+            raise LayerkeepError(f"{self.path} holds the run of another recipe: {listed}. {_START_OVER}")
+        if stored.data_checksum != wanted.data_checksum:
+            raise LayerkeepError(
+                f"{self.path} holds a run on another copy of the data, whose images or their order differ. "
+                f"Give that copy with --data-dir. Otherwise: {_START_OVER}"
+            )
+
+    def _restore(self, experiment: Experiment, checkpoint: _Checkpoint) -> None:
+        model_file, keeper_file = self._task_files(checkpoint.history.learned)
+        for path in (model_file,) if experiment.keeper is None else (model_file, keeper_file):
+            if not path.is_file() or _sha256(path) != checkpoint.sha256.get(path.name):
+                raise LayerkeepError(f"{path} is missing or damaged, so the run cannot resume. {_START_OVER}")
+        load_model(experiment.model, model_file)
+        if experiment.keeper is not None:
+            experiment.keeper.close()
+            experiment.keeper = lk.Keeper.load(keeper_file, experiment.model)
+        experiment.history = checkpoint.history
+
+    def _read(self, name: str, schema: type[_Document]) -> _Document:
+        path = self.path / name
+        try:
+            document = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise LayerkeepError(f"Cannot read {path} ({error}). {_START_OVER}") from error
+        version = document.get("format_version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise LayerkeepError(
+                f"{self.path} has format version {version}, and this layerkeep reads up to "
+                f"{FORMAT_VERSION}. Upgrade layerkeep."
+            )
+        try:
+            return schema.model_validate(document)
+        except ValidationError as error:
+            raise LayerkeepError(f"{path} is damaged, or not from layerkeep. {_START_OVER}") from error
+
+    def _write_json(self, name: str, document: dict[str, Any]) -> None:
+        with atomic_write(self.path / name) as temporary:
+            temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise LayerkeepError(
+                f"Cannot write to {self.path} ({error}). Make room or allow writing there, then repeat "
+                "the command: it resumes at the last saved task."
+            ) from error
+
+
+def _environment(device: torch.device) -> dict[str, str | int]:
+    return {
+        **{package: metadata.version(package) for package in ("layerkeep", "torch", "numpy")},
+        "python": platform.python_version(),
+        "device": str(device),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _warn_of_other_environment(stored: _Manifest, current: _Manifest) -> None:
+    changed = [
+        f"{name} {value} (now {current.environment[name]})"
+        for name, value in stored.environment.items()
+        if current.environment.get(name, value) != value
+    ]
+    if changed:
+        warnings.warn(
+            f"This run began with {', '.join(changed)}. Its numbers may differ from an unbroken run's.",
+            LayerkeepWarning,
+            stacklevel=2,
+        )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
