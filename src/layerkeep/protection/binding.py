@@ -1,0 +1,79 @@
+"""Finding the protected parameters in a model that may have grown, moved or been wrapped."""
+
+import warnings
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from layerkeep.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.protection.memory import Memory
+from layerkeep.protection.terms import Term
+from layerkeep.wrappers import named_parameters
+
+
+def some(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:3]))
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+
+
+class Binding:
+    """Looks parameters up afresh at every use, so that a replaced one is never left unprotected."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._last_seen: dict[str, nn.Parameter] = {}
+        self._warned: set[str] = set()
+
+    def parameters(self, memory: Memory) -> dict[str, nn.Parameter]:
+        """The model's parameters by name, checked against `memory`, whose terms follow them."""
+        parameters = named_parameters(self.model)
+        missing = [name for term in memory.terms for name in term.names if name not in parameters]
+        if missing:
+            parameters = self._under_old_names(parameters, missing)
+        for term in memory.terms:
+            _check_shapes(term, parameters)
+            term.follow(parameters[term.names[0]])
+        self._last_seen = parameters
+        return parameters
+
+    def warn_of_gaps(self, memory: Memory, parameters: Mapping[str, Tensor]) -> None:
+        unfrozen = [name for name in memory.frozen if name in parameters and parameters[name].requires_grad]
+        if unfrozen:
+            self.warn_once(
+                f"{some(unfrozen)}: frozen at consolidation and trainable now, so unprotected. "
+                "Freeze them again, or unfreeze them before consolidate()."
+            )
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            warnings.warn(message, LayerkeepWarning, stacklevel=4)
+            self._warned.add(message)
+
+    def _under_old_names(
+        self, parameters: dict[str, nn.Parameter], missing: list[str]
+    ) -> dict[str, nn.Parameter]:
+        """An adapter library renames the layers that it wraps, but keeps their parameters."""
+        old_names = {id(parameter): name for name, parameter in self._last_seen.items()}
+        renamed = {
+            old_names.get(id(parameter), name.replace(".base_layer.", ".")): parameter
+            for name, parameter in parameters.items()
+        }
+        if missing := [name for name in missing if name not in renamed]:
+            raise LayerkeepError(
+                f"The model has no parameter {some(missing)}, which the state protects. "
+                "Use the model that the state was made for, with the same heads and adapters."
+            )
+        return renamed
+
+
+def _check_shapes(term: Term, parameters: Mapping[str, Tensor]) -> None:
+    for name, old in zip(term.names, term.shapes, strict=True):
+        new = tuple(parameters[name].shape)
+        if new == old:
+            continue
+        has_grown = len(new) == len(old) and all(now >= then for now, then in zip(new, old, strict=True))
+        if not has_grown or (term.block and term.block.matrix.groups > 1):
+            raise LayerkeepError(
+                f"The parameter {name!r} has shape {new}, but the state protects shape {old}. Use the model "
+                "that the state was made for. A layer may grow, unless it is grouped, but not shrink."
+            )

@@ -1,0 +1,234 @@
+"""From a finished task to the memory that includes it. Nothing here changes the old memory or the model."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from layerkeep.curvature import fisher
+from layerkeep.curvature.kronecker import BlockCurvature, measure_blocks, random_signs
+from layerkeep.errors import LayerkeepError
+from layerkeep.layers import Layer, extend_layers, find_layers
+from layerkeep.objective import Objective
+from layerkeep.prediction import working_dtype
+from layerkeep.protection import batchnorm, paths
+from layerkeep.protection.memory import Memory, Task
+from layerkeep.protection.protector import Protector
+from layerkeep.protection.settings import CURVATURES
+from layerkeep.protection.terms import Term, anchored, merged
+from layerkeep.sampling import Sample
+from layerkeep.schedules import Measured, layer_weights, relative_to_median
+from layerkeep.wrappers import named_parameters
+
+_CALIBRATION_BATCHES = 3
+_CALIBRATION_BATCH_SIZE = 64
+
+
+@dataclass
+class Consolidation:
+    """Runs inside `measuring`. Importances that need no data have no `sample`."""
+
+    protector: Protector
+    objective: Objective
+    sample: Sample | None
+    task: Task
+
+    def run(self) -> Memory:
+        settings, old = self.protector.settings, self.protector.memory
+        parameters = self.protector.parameters()
+        layers, batchnorms, reached = self._survey(parameters)
+        layer_weights(settings.schedule, layers)
+        memory = replace(old, layers=layers, batchnorms=sorted({*old.batchnorms, *batchnorms}))
+
+        if settings.importance == "rwalk":
+            values, scores = paths.riemannian_walk(self.protector.progress, parameters, old.path_scores)
+            terms, memory = _diagonal_terms(values, parameters), replace(memory, path_scores=scores)
+        else:
+            terms = self._measure(parameters, layers, reached)
+        if not terms:
+            raise LayerkeepError(
+                "The outputs depend on no trainable parameter, so there is nothing to protect. "
+                "Check that forward= uses the model it is given, without no_grad or detach."
+            )
+        for term in terms:
+            fisher.refuse_overflow(term.names[0], term.anchor)
+        terms = self._with_earlier(terms, parameters)
+        protected = {name for term in terms for name in term.names}
+        return replace(
+            memory,
+            tasks=[*old.tasks, replace(self.task, likelihood=self.objective.likelihood)],
+            terms=terms,
+            frozen=[
+                name
+                for name, value in parameters.items()
+                if not value.requires_grad and name not in protected
+            ],
+            relative_eigenvalues=self._relative_eigenvalues(layers, parameters),
+        )
+
+    def _survey(self, parameters: Mapping[str, Tensor]) -> tuple[list[Layer], set[str], set[str]]:
+        """The layers, and the BatchNorm layers and parameters that the task uses."""
+        model, sample = self.objective.model, self.sample
+        spec, known = self.protector.settings.layers, self.protector.memory.layers
+        trainable = {name: value for name, value in parameters.items() if value.requires_grad}
+        if sample is None:
+            found, used, reached = (
+                find_layers(model, spec),
+                set(batchnorm.with_running_statistics(model)),
+                set(trainable),
+            )
+        else:
+            with sample.ranks.together(), batchnorm.recording_use(model) as used:
+                first = next(iter(sample))
+                few = first.take(range(min(2, len(first.indices)))).batch
+                found = find_layers(model, spec, lambda: self.objective.predict(few))
+                reached = (
+                    self._reached(few, trainable) if self.protector.settings.importance == "l2" else set()
+                )
+            found = sample.ranks.gather(found)[0]
+            used, reached = fisher.reached_anywhere(sample, used), fisher.reached_anywhere(sample, reached)
+        # The state keeps the names that parameters had when it first met them.
+        names = _renaming(named_parameters(model), parameters)
+        found = [
+            replace(layer, parameters=tuple(names[name] for name in layer.parameters)) for layer in found
+        ]
+        return extend_layers(known, found), used, reached
+
+    def _reached(self, batch: object, trainable: Mapping[str, Tensor]) -> set[str]:
+        outputs = self.objective.predict(batch).outputs
+        if not outputs.requires_grad:
+            return set()
+        gradients = torch.autograd.grad(outputs.sum(), list(trainable.values()), allow_unused=True)
+        return {name for name, gradient in zip(trainable, gradients, strict=True) if gradient is not None}
+
+    def _measure(
+        self, parameters: Mapping[str, Tensor], layers: Sequence[Layer], reached: set[str]
+    ) -> list[Term]:
+        importance, task = self.protector.settings.importance, self.task
+        trainable = {name: value for name, value in parameters.items() if value.requires_grad}
+        if importance == "si":
+            values = paths.synaptic_intelligence(self.protector.progress, parameters)
+        elif importance == "l2" or self.sample is None:
+            values = {name: torch.ones_like(value) for name, value in trainable.items() if name in reached}
+        elif importance == "kronecker":
+            return self._measure_blocks(self.sample, parameters, layers)
+        else:
+            signal = {
+                "fisher": fisher.every_label if task.exact else fisher.sampled_labels(task.seed),
+                "empirical-fisher": fisher.data_labels,
+                "mas": fisher.output_norm,
+            }[importance]
+            power = 1 if importance == "mas" else 2
+            values = fisher.mean_gradient_powers(self.objective, self.sample, trainable, signal, power)
+        return _diagonal_terms(values, parameters)
+
+    def _measure_blocks(
+        self, sample: Sample, parameters: Mapping[str, Tensor], layers: Sequence[Layer]
+    ) -> list[Term]:
+        old = self.protector.memory.terms
+        owners = {name: layer.name for layer in layers for name in layer.parameters}
+        with _whole_blocks_trainable(old, parameters):
+            blocks, diagonals = measure_blocks(
+                self.objective,
+                sample,
+                {name: value for name, value in parameters.items() if value.requires_grad},
+                fisher.every_label if self.task.exact else random_signs(self.task.seed),
+                [
+                    BlockCurvature(term.block, term.basis, term.curvature)
+                    for term in old
+                    if term.block and term.basis
+                ],
+                may_join=lambda weight, bias: owners[weight] == owners[bias],
+                diagonal={term.names[0] for term in old if term.block is None},
+            )
+        return _diagonal_terms(diagonals, parameters) + [
+            Term(
+                block.names,
+                _snapshot(block.pack([parameters[name] for name in block.names])),
+                values,
+                block,
+                basis,
+            )
+            for block, basis, values in blocks
+        ]
+
+    def _with_earlier(self, terms: list[Term], parameters: Mapping[str, Tensor]) -> list[Term]:
+        settings = self.protector.settings
+        own_anchors = settings.anchor == "each"
+        replaces = settings.importance == "rwalk" or (settings.importance == "l2" and not own_anchors)
+        new, result = {term.names: term for term in terms}, []
+        for old in self.protector.memory.terms:
+            if (term := new.pop(old.names, None)) is None:
+                term = anchored(old, parameters, own_anchors)
+            elif not replaces:
+                term = merged(old, term, settings.decay, own_anchors, settings.importance in CURVATURES)
+            result.append(term)
+        return result + list(new.values())
+
+    def _relative_eigenvalues(
+        self, layers: Sequence[Layer], parameters: Mapping[str, Tensor]
+    ) -> dict[str, float] | None:
+        schedule, last = self.protector.settings.schedule, self.protector.memory.relative_eigenvalues
+        if (
+            not isinstance(schedule, Measured)
+            or self.sample is None
+            or (last is not None and not schedule.remeasure)
+        ):
+            return last
+        from layerkeep.curvature.sensitivity import top_eigenvalues
+
+        trainable = {name: value for name, value in parameters.items() if value.requires_grad}
+        names = _renaming(trainable, named_parameters(self.objective.model))
+        present = [
+            replace(layer, parameters=own)
+            for layer in layers
+            if (own := tuple(names[name] for name in layer.parameters if name in names))
+        ]
+        stop = _CALIBRATION_BATCHES * _CALIBRATION_BATCH_SIZE
+        measurements = [
+            top_eigenvalues(
+                self.objective, self.sample.part(start, stop, _CALIBRATION_BATCHES), present, self.task.seed
+            )
+            for start in range(min(_CALIBRATION_BATCHES, self.sample.size))
+        ]
+        means = {
+            layer.name: statistics.fmean(found[layer.name] for found in measurements) for layer in present
+        }
+        return (last or {}) | relative_to_median(means)
+
+
+def _renaming(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> dict[str, str]:
+    by_identity = {id(value): name for name, value in target.items()}
+    return {name: by_identity[id(value)] for name, value in source.items()}
+
+
+def _snapshot(weights: Tensor) -> Tensor:
+    return weights.detach().to(working_dtype(weights.dtype), copy=True)
+
+
+def _diagonal_terms(values: Mapping[str, Tensor], parameters: Mapping[str, Tensor]) -> list[Term]:
+    anchors = {name: _snapshot(parameters[name]) for name in values}
+    return [Term((name,), anchor, values[name].to(anchor)) for name, anchor in anchors.items()]
+
+
+@contextmanager
+def _whole_blocks_trainable(terms: Sequence[Term], parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    """A block is measured whole, also when its weight or its bias has been frozen since."""
+    members = [[parameters[name] for name in term.names] for term in terms]
+    frozen = [
+        part
+        for parts in members
+        if any(part.requires_grad for part in parts)
+        for part in parts
+        if not part.requires_grad
+    ]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)

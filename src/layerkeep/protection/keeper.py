@@ -1,0 +1,311 @@
+"""The front door: remember what a model knows, and protect it while the model learns more."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from layerkeep.batches import Batch
+from layerkeep.errors import LayerkeepError
+from layerkeep.layers import LayerSpec
+from layerkeep.measuring import measuring
+from layerkeep.objective import Forward, Objective
+from layerkeep.prediction import Loss
+from layerkeep.protection import state, state_file
+from layerkeep.protection.attachment import Attachment, Handle
+from layerkeep.protection.batchnorm import StatisticsLock
+from layerkeep.protection.consolidation import Consolidation
+from layerkeep.protection.forecast import Forecast, forecast_drift
+from layerkeep.protection.memory import Memory, Task
+from layerkeep.protection.progress import Progress
+from layerkeep.protection.protector import Protector
+from layerkeep.protection.settings import FROM_STEPS, Settings
+from layerkeep.sampling import draw
+from layerkeep.schedules import Measured, Schedule
+from layerkeep.wrappers import named_parameters
+
+
+class Keeper:
+    """Protects what `model` has learned, with the penalty ½ Σ_ℓ λ_ℓ Δ_ℓᵀ P_ℓ Δ_ℓ.
+
+    Δ is the distance from the anchor, P the importance, and λ_ℓ the strength times the schedule's weight.
+
+        keeper = Keeper(model)
+        keeper.consolidate(old_loader)
+        keeper.attach(optimizer)  # then train on the new task as usual
+
+    Args:
+        importance: "kronecker", "fisher", "empirical-fisher", "si", "mas", "rwalk" or "l2".
+        schedule: Weights by layer; uniform by default.
+        strength: λ; by default the importance's own.
+        budget: In place of a strength, the drift in nats that each new task may cause on the old ones.
+        layers: "module", "block", "stage", or {name: [module or parameter name patterns]}.
+        decay: The factor on the earlier tasks' importance at each consolidation (online EWC).
+        anchor: "last" pulls towards the last consolidation, "each" towards each task's own weights.
+        batchnorm: "freeze" keeps consolidated BatchNorm statistics as they are; "update" lets them move.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        importance: str = "kronecker",
+        schedule: Schedule | None = None,
+        strength: float | None = None,
+        budget: float | None = None,
+        layers: LayerSpec = "block",
+        decay: float = 1.0,
+        anchor: str = "last",
+        batchnorm: str = "freeze",
+    ) -> None:
+        if not named_parameters(model):
+            raise LayerkeepError("The model has no parameters to protect. Give the module that is trained.")
+        settings = Settings(importance, schedule, strength, budget, layers, decay, anchor, batchnorm)  # type: ignore[arg-type]
+        self._protector = Protector(model, settings)
+        self._statistics = StatisticsLock()
+        self._attachment: Attachment | None = None
+        self._is_closed = False
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """The names of the consolidated tasks, oldest first."""
+        return tuple(task.name for task in self._protector.memory.tasks)
+
+    @property
+    def layer_weights(self) -> dict[str, float]:
+        """The schedule's weight for each layer, shallow to deep. Empty until the first consolidation."""
+        return dict(self._protector.layer_weights)
+
+    @property
+    def structure(self) -> dict[str, str]:
+        """For each protected parameter, the form of its importance: "kronecker" or "diagonal"."""
+        terms = self._protector.memory.terms
+        return {name: "kronecker" if term.block else "diagonal" for term in terms for name in term.names}
+
+    @property
+    def strength(self) -> float:
+        """λ, or under a budget the value it has at present. Setting it ends the budget."""
+        strength = self._protector.settings.strength
+        return self._protector.progress.strength if strength is None else strength
+
+    @strength.setter
+    def strength(self, strength: float) -> None:
+        self._change(replace(self._protector.settings, strength=strength, budget=None))
+
+    @property
+    def budget(self) -> float | None:
+        """The drift allowed to each new task. Setting it replaces the strength."""
+        return self._protector.settings.budget
+
+    @budget.setter
+    def budget(self, budget: float | None) -> None:
+        if budget is not None or self.budget is not None:
+            self._change(replace(self._protector.settings, strength=None, budget=budget))
+
+    @property
+    def schedule(self) -> Schedule:
+        return copy.copy(self._protector.settings.schedule)
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule) -> None:
+        memory = self._protector.memory
+        if isinstance(schedule, Measured) and memory.tasks and memory.relative_eigenvalues is None:
+            raise LayerkeepError(
+                "Measured needs the layers' eigenvalues, which were not measured while the old data was here. "
+                "To keep that choice open, consolidate with schedule=Measured(0), which weighs all layers alike."
+            )
+        self._change(replace(self._protector.settings, schedule=schedule))
+
+    def consolidate(
+        self,
+        data: Iterable[Batch] | None = None,
+        *,
+        samples: int | None = 1000,
+        name: str | None = None,
+        forward: Forward | None = None,
+        likelihood: str | None = None,
+        loss: Loss | None = None,
+        exact: bool = False,
+        seed: int = 0,
+        distributed: bool = True,
+    ) -> None:
+        """Add the task that the model has just learned. A call that fails changes nothing.
+
+        Args:
+            data: Batches of the task. "si", "rwalk" and "l2" can do without.
+            samples: How many to draw, uniformly; None for all.
+            name: The task's name; by default "task 1", "task 2" and so on.
+            forward: (model, batch) -> outputs, for any other call or to select a head.
+            likelihood: "categorical", "bernoulli", "gaussian", "causal-lm" or "masked-lm"; else inferred.
+            loss: (outputs, targets) -> one loss a sample, for "empirical-fisher" and a Measured schedule.
+            exact: Sum the Fisher over all classes, at one backward pass each.
+            seed: For the draw of samples and labels.
+            distributed: Under torch.distributed every rank makes this call and they share the work.
+                With False, this process measures alone.
+        """
+        protector = self._open()
+        name = self._new_task_name(name)
+        _check_consolidation(protector.settings, data, loss, exact)
+        model = protector.binding.model
+        objective = Objective(model, forward, likelihood, loss)
+        with self._settled(), measuring(model):
+            sample = None if data is None else draw(data, samples, seed, distributed)
+            if sample:
+                objective.survey(chunk.batch for chunk in sample)
+            task = Task(name, sample.size if sample else 0, int(seed), likelihood, bool(exact))
+            memory = Consolidation(protector, objective, sample, task).run()
+            protector.adopt(protector.settings, memory, Progress())
+        self._hold_statistics()
+
+    def attach(self, optimizer: Optimizer) -> Handle:
+        """Protect every `optimizer.step()` until `handle.remove()`."""
+        protector = self._open()
+        if self._active_attachment():
+            raise LayerkeepError(
+                "This Keeper is already attached, and a second attach() would apply protection twice. "
+                "Call remove() on the first handle. For several optimizers, use penalty()."
+            )
+        self._attachment = Attachment(protector, optimizer)
+        self._hold_statistics()
+        return Handle(self._attachment)
+
+    def penalty(self) -> Tensor:
+        """The penalty, to add to the loss in place of `attach`. Under no_grad it can always be read."""
+        protector = self._open()
+        if not torch.is_grad_enabled():
+            return protector.penalty(protector.parameters(), self.strength)
+        if self._active_attachment():
+            raise LayerkeepError(
+                "penalty() on an attached Keeper would apply protection twice. Use attach() or penalty(), "
+                "not both. To log the value, call penalty() under torch.no_grad()."
+            )
+        if self.budget is not None:
+            raise LayerkeepError("A budget needs attach(optimizer). Use that, or give a strength.")
+        return protector.penalty(protector.parameters_to_protect(), self.strength)
+
+    def forecast(self) -> Forecast:
+        """How far the old tasks' predictions have drifted since the last consolidation, without their data."""
+        protector = self._protector
+        protector.settings.require_curvature("The forecast")
+        if not protector.memory.tasks:
+            raise LayerkeepError("There is no old task to forecast for. Call consolidate(data) first.")
+        if protector.settings.batchnorm == "update" and protector.memory.batchnorms:
+            protector.binding.warn_once(
+                "With batchnorm='update' the BatchNorm statistics move, and the forecast cannot see the "
+                "drift that causes. Use batchnorm='freeze' for a forecast that covers it."
+            )
+        parameters = protector.parameters()
+        protector.binding.warn_of_gaps(protector.memory, parameters)
+        return forecast_drift(protector.memory, parameters)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the whole state, settings included, as a flat mapping of CPU tensors."""
+        protector = self._protector
+        return state_file.seal(*state.encode(protector.settings, protector.memory, protector.progress))
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Replace the whole state, settings included, after checking it against the model."""
+        self._restore(state_dict, "The state_dict")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state to a safetensors file, all or nothing. The model's weights are saved apart."""
+        state_file.write_state(self.state_dict(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: nn.Module) -> Self:
+        """The Keeper saved at `path`, protecting `model`."""
+        keeper = cls(model)
+        keeper._restore(state_file.read_state(path), str(path))
+        return keeper
+
+    def close(self) -> None:
+        """Take every hook off the model and the optimizer. The state can still be read and saved."""
+        self._is_closed = True
+        self._statistics.hold(self._protector.binding.model, [])
+        if self._attachment:
+            self._attachment.remove()
+
+    def __repr__(self) -> str:
+        settings = self._protector.settings
+        amount = (
+            f"strength={settings.strength:g}" if settings.budget is None else f"budget={settings.budget:g}"
+        )
+        return f"Keeper(importance={settings.importance!r}, {amount}, schedule={settings.schedule}, tasks={self.tasks})"
+
+    def _open(self) -> Protector:
+        if self._is_closed:
+            raise LayerkeepError(
+                "This Keeper is closed. Make a new one, and give it this one's state_dict()."
+            )
+        return self._protector
+
+    def _active_attachment(self) -> Attachment | None:
+        return self._attachment if self._attachment and self._attachment.is_active else None
+
+    def _new_task_name(self, name: str | None) -> str:
+        if name is None:
+            names = (f"task {number}" for number in range(len(self.tasks) + 1, 2 * len(self.tasks) + 2))
+            return next(name for name in names if name not in self.tasks)
+        if not isinstance(name, str):
+            raise LayerkeepError(f"name must be a string; got {name!r}.")
+        if name in self.tasks:
+            raise LayerkeepError(
+                f"The task {name!r} is already consolidated. Give the new task its own name."
+            )
+        return name
+
+    def _change(self, settings: Settings) -> None:
+        self._adopt(settings, self._protector.memory, self._protector.progress)
+
+    def _restore(self, sealed: Mapping[str, Tensor], source: str) -> None:
+        settings, memory, progress = state.decode(*state_file.unseal(sealed, source))
+        self._open().binding.parameters(memory)
+        self._adopt(settings, memory, progress)
+        self._hold_statistics()
+
+    def _adopt(self, settings: Settings, memory: Memory, progress: Progress) -> None:
+        if attachment := self._active_attachment():
+            attachment.check(settings)
+        self._protector.adopt(settings, memory, progress)
+
+    def _hold_statistics(self) -> None:
+        protector = self._protector
+        names = protector.memory.batchnorms if protector.settings.batchnorm == "freeze" else []
+        self._statistics.hold(protector.binding.model, names)
+
+    @contextmanager
+    def _settled(self) -> Iterator[None]:
+        """Apply an update that is still due, and take it back if the block fails."""
+        protector, attachment = self._protector, self._active_attachment()
+        if attachment is None or not protector.progress.rates:
+            yield
+            return
+        progress, parameters = copy.deepcopy(protector.progress), protector.parameters()
+        weights = {name: parameters[name].detach().clone() for name in progress.rates}
+        try:
+            attachment.settle()
+            yield
+        except BaseException:
+            protector.progress = progress
+            for name, before in weights.items():
+                parameters[name].detach().copy_(before)
+            raise
+
+
+def _check_consolidation(settings: Settings, data: object, loss: Loss | None, exact: bool) -> None:
+    importance, is_measured = settings.importance, isinstance(settings.schedule, Measured)
+    if data is None and (is_measured or importance not in (*FROM_STEPS, "l2")):
+        needer = "A Measured schedule" if is_measured else f"importance={importance!r}"
+        raise LayerkeepError(f"{needer} needs the task's data. Call consolidate(data).")
+    if loss is not None and importance != "empirical-fisher" and not is_measured:
+        raise LayerkeepError(
+            f"importance={importance!r} does not use loss=. Pass likelihood=, or use 'empirical-fisher'."
+        )
+    if exact and importance not in ("kronecker", "fisher"):
+        raise LayerkeepError(f"exact=True is for 'kronecker' and 'fisher', not {importance!r}. Leave it out.")

@@ -1,0 +1,37 @@
+"""All that a Keeper knows of the tasks behind it. A consolidation replaces it whole."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from layerkeep.layers import Layer
+from layerkeep.protection.terms import Term
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    samples: int
+    seed: int
+    likelihood: str | None
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    tasks: list[Task] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    terms: list[Term] = field(default_factory=list)
+    relative_eigenvalues: dict[str, float] | None = None
+    """s / median s by layer, once a Measured schedule has measured it."""
+    batchnorms: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)
+    """Parameters that were frozen at every consolidation so far, and so have no importance."""
+    path_scores: dict[str, Tensor] = field(default_factory=dict)
+    """RWalk's scores, averaged over the tasks."""
+    calibration: list[list[float]] = field(default_factory=list)
+
+    def term_layers(self) -> list[str]:
+        """The name of each term's layer."""
+        owners = {name: layer.name for layer in self.layers for name in layer.parameters}
+        return [owners[term.names[0]] for term in self.terms]

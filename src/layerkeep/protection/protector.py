@@ -1,0 +1,53 @@
+"""A Keeper's state, bound to its model: the quadratic and what follows from it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from layerkeep.prediction import working_dtype
+from layerkeep.protection.binding import Binding
+from layerkeep.protection.memory import Memory
+from layerkeep.protection.progress import Progress
+from layerkeep.protection.settings import FROM_STEPS, Settings
+from layerkeep.schedules import layer_weights
+
+
+class Protector:
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        self.binding = Binding(model)
+        self.adopt(settings, Memory(), Progress())
+
+    def adopt(self, settings: Settings, memory: Memory, progress: Progress) -> None:
+        """Take on a whole new state, or fail and keep the old."""
+        weights = (
+            layer_weights(settings.schedule, memory.layers, memory.relative_eigenvalues)
+            if memory.tasks
+            else {}
+        )
+        term_weights = [weights[layer] for layer in memory.term_layers()]
+        self.settings, self.memory, self.progress = settings, memory, progress
+        self.layer_weights, self.term_weights = weights, term_weights
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return self.binding.parameters(self.memory)
+
+    def parameters_to_protect(self) -> dict[str, nn.Parameter]:
+        """As `parameters`, with a warning for whatever training would leave unprotected."""
+        parameters = self.parameters()
+        if not self.memory.tasks and self.settings.importance not in FROM_STEPS:
+            self.binding.warn_once(
+                "Nothing is consolidated yet, so nothing is protected. "
+                "Call keeper.consolidate(data) on the old task before training on a new one."
+            )
+        self.binding.warn_of_gaps(self.memory, parameters)
+        return parameters
+
+    def penalty(self, parameters: Mapping[str, Tensor], strength: float) -> Tensor:
+        first = next(iter(parameters.values()))
+        total = first.new_zeros((), dtype=working_dtype(first.dtype), requires_grad=torch.is_grad_enabled())
+        with torch.autocast(first.device.type, enabled=False):
+            for term, weight in zip(self.memory.terms, self.term_weights, strict=True):
+                energy = term.energy(term.read(parameters) - term.centre, term.values) + term.offset
+                total = total + strength * weight * energy.to(total.device)
+        return total

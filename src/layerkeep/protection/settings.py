@@ -1,0 +1,97 @@
+"""A Keeper's arguments, checked and with their defaults resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from layerkeep.errors import LayerkeepError, unknown_choice
+from layerkeep.layers import GRANULARITIES, LayerSpec
+from layerkeep.schedules import (
+    Schedule,
+    checked_number,
+    checked_schedule,
+    schedule_from_json,
+    schedule_to_json,
+)
+
+DEFAULT_STRENGTHS = {
+    "kronecker": 3.0,
+    "fisher": 30.0,
+    "empirical-fisher": 30.0,
+    "si": 1.0,
+    "mas": 0.1,
+    "rwalk": 1.0,
+    "l2": 0.1,
+}
+CURVATURES = ("kronecker", "fisher", "empirical-fisher")
+FROM_STEPS = ("si", "rwalk")
+
+
+@dataclass(frozen=True)
+class Settings:
+    importance: str
+    schedule: Schedule
+    strength: float | None
+    """None under a budget."""
+    budget: float | None
+    layers: LayerSpec
+    decay: float
+    anchor: str
+    batchnorm: str
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("importance", DEFAULT_STRENGTHS),
+            ("anchor", ("last", "each")),
+            ("batchnorm", ("freeze", "update")),
+        ):
+            if getattr(self, name) not in list(choices):
+                raise unknown_choice(name, getattr(self, name), choices)
+        resolved: dict[str, Any] = {
+            "schedule": checked_schedule(self.schedule),
+            "decay": checked_number("decay", self.decay, at_most=1),
+            "layers": _checked_layers(self.layers),
+        }
+        if self.budget is None:
+            strength = DEFAULT_STRENGTHS[self.importance] if self.strength is None else self.strength
+            resolved["strength"] = checked_number("strength", strength)
+        else:
+            resolved["budget"] = checked_number("budget", self.budget, positive=True)
+            self._check_budget()
+        if self.importance == "rwalk" and (self.decay != 1 or self.anchor != "last"):
+            raise LayerkeepError("RWalk averages the tasks in its own way. Leave out decay and anchor.")
+        for name, value in resolved.items():
+            object.__setattr__(self, name, value)
+
+    def require_curvature(self, feature: str) -> None:
+        if self.importance not in CURVATURES:
+            raise LayerkeepError(
+                f"{feature} needs curvature, and importance={self.importance!r} is not that. "
+                f"Use one of: {', '.join(CURVATURES)}."
+            )
+
+    def _check_budget(self) -> None:
+        self.require_curvature("A budget")
+        if self.strength is not None:
+            raise LayerkeepError("A budget sets the strength by itself. Give budget or strength, not both.")
+        if self.anchor != "last":
+            raise LayerkeepError("A budget limits the drift from the last anchor. Leave out anchor='each'.")
+
+    def to_json(self) -> dict[str, Any]:
+        document = {field.name: getattr(self, field.name) for field in fields(self)}
+        return document | {"schedule": schedule_to_json(self.schedule)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Settings":
+        return cls(**{**document, "schedule": schedule_from_json(document["schedule"])})
+
+
+def _checked_layers(layers: LayerSpec) -> LayerSpec:
+    if isinstance(layers, Mapping):
+        return {
+            name: [patterns] if isinstance(patterns, str) else list(patterns)
+            for name, patterns in layers.items()
+        }
+    if layers not in GRANULARITIES:
+        raise unknown_choice("layer granularity", layers, GRANULARITIES)
+    return layers

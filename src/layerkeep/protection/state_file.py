@@ -1,0 +1,97 @@
+"""Tensors and one JSON document, sealed with a checksum, as a mapping and as a safetensors file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from layerkeep.errors import LayerkeepError
+from layerkeep.files import atomic_write
+
+FORMAT = 1
+
+_DOCUMENT, _CHECKSUM = "layerkeep.document", "layerkeep.sha256"
+
+
+def seal(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU. The document is a tensor too, so any checkpoint format can carry the result."""
+    state = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
+        for name, tensor in tensors.items()
+    }
+    state[_DOCUMENT] = _from_bytes(json.dumps({"format": FORMAT, **document}).encode())
+    state[_CHECKSUM] = _from_bytes(_checksum(state))
+    return state
+
+
+def unseal(state: Mapping[str, Tensor], source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not isinstance(state, Mapping) or not all(
+        isinstance(state.get(key), Tensor) for key in (_DOCUMENT, _CHECKSUM)
+    ):
+        raise LayerkeepError(
+            f"{source} is not a Keeper's state. Give what keeper.save() or keeper.state_dict() made."
+        )
+    damaged = LayerkeepError(f"{source} is damaged: its checksum does not match. Restore it from a copy.")
+    try:
+        document = json.loads(bytes(_as_bytes(state[_DOCUMENT])))
+        version = int(document["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged from error
+    if version > FORMAT:
+        raise LayerkeepError(
+            f"{source} has format {version}, newer than the {FORMAT} that this layerkeep reads. Upgrade layerkeep."
+        )
+    if not all(isinstance(tensor, Tensor) for tensor in state.values()):
+        raise damaged
+    if _checksum(state) != bytes(_as_bytes(state[_CHECKSUM])):
+        raise damaged
+    with torch.inference_mode(False):
+        return document, {
+            name: tensor.clone() for name, tensor in state.items() if name not in (_DOCUMENT, _CHECKSUM)
+        }
+
+
+def write_state(state: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
+    try:
+        with atomic_write(Path(path)) as temporary:
+            save_file(state, temporary, metadata={"format": "pt", "layerkeep.format": str(FORMAT)})
+    except (OSError, SafetensorError) as error:
+        raise LayerkeepError(
+            f"The state could not be written to {path}: {error}. Any earlier file there is intact. "
+            "Check the folder and the free space, and save again."
+        ) from error
+
+
+def read_state(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+    if not Path(path).is_file():
+        raise LayerkeepError(f"There is no state file at {path}. Give the path that keeper.save() wrote.")
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise LayerkeepError(
+            f"{path} is truncated or not a safetensors file ({error}). "
+            "Give a file that keeper.save() wrote, or restore it from a copy."
+        ) from error
+
+
+def _checksum(state: Mapping[str, Tensor]) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(state.keys() - {_CHECKSUM}):
+        digest.update(json.dumps([name, list(state[name].shape)]).encode())
+        digest.update(_as_bytes(state[name]))
+    return digest.digest()
+
+
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def _from_bytes(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

@@ -1,0 +1,99 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from keeper_oracles import EXAMPLES, batched, example, looped_importance, stored
+from torch import nn
+
+import layerkeep as lk
+
+
+def measured(model, data, importance, **arguments):
+    keeper = lk.Keeper(model, importance=importance)
+    keeper.consolidate(data, **arguments)
+    keeper.close()
+    return stored(keeper)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("importance", ["fisher", "empirical-fisher", "mas"])
+@pytest.mark.parametrize("size", [1, 5, 6])
+def test_equals_a_per_sample_loop(name, importance, size):
+    model, inputs, targets = example(name)
+    found = measured(model, batched(inputs, targets, size), importance, exact=importance == "fisher")
+    torch.testing.assert_close(found, looped_importance(model, inputs, targets, importance))
+
+
+@pytest.mark.parametrize("name", ["convolutional", "attention", "time-first attention"])
+def test_common_layers_need_no_pass_for_each_sample(name):
+    if "attention" in name and not hasattr(torch.overrides, "redispatch_function"):
+        pytest.skip("this torch cannot look inside MultiheadAttention")
+    model, inputs, targets = example(name, samples=20)
+    sizes = []
+    model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
+    measured(model, [(inputs, targets)], "empirical-fisher")
+    assert 20 in sizes
+    assert 1 not in sizes
+
+
+def test_attention_is_right_without_redispatch(monkeypatch):
+    monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+    model, inputs, targets = example("attention")
+    found = measured(model, [(inputs, targets)], "empirical-fisher")
+    torch.testing.assert_close(found, looped_importance(model, inputs, targets, "empirical-fisher"))
+
+
+@st.composite
+def random_networks(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    axes, channels = draw(st.integers(1, 3)), 2
+    inputs = torch.randn(
+        draw(st.integers(1, 8)), channels, *[draw(st.integers(3, 5))] * axes, dtype=torch.float64
+    )
+    model = nn.Sequential().double().eval()
+    for _ in range(draw(st.integers(1, 3))):
+        width, stride, kernel = (
+            draw(st.sampled_from([2, 4])),
+            draw(st.integers(1, 2)),
+            draw(st.integers(1, 3)),
+        )
+        dilation = draw(st.integers(1, 2))
+        padding = "same" if stride == 1 and kernel != 2 else dilation * (kernel // 2)
+        convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+        groups, bias = draw(st.sampled_from([1, 2])), draw(st.booleans())
+        model.append(convolution(channels, width, kernel, stride, padding, dilation, groups, bias))
+        batch_norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[axes - 1](width)
+        model.append(draw(st.sampled_from([batch_norm, nn.GroupNorm(1, width), nn.PReLU(width)])))
+        model.append(draw(st.sampled_from([nn.ELU(inplace=True), nn.GELU(), nn.Dropout()])))
+        channels = width
+    last = model.double().eval()(inputs).shape[-1]
+    model.extend([nn.Linear(last, 2), nn.ReLU(inplace=True), nn.Flatten()])
+    model.append(nn.Linear(model.double()(inputs).shape[1], 3))
+    return model.double(), inputs, torch.randint(3, (len(inputs),))
+
+
+@given(random_networks(), st.integers(1, 8), st.sampled_from(["fisher", "empirical-fisher", "mas"]))
+def test_random_architectures_and_batchings_equal_the_loop(network, size, importance):
+    model, inputs, targets = network
+    found = measured(model, batched(inputs, targets, size), importance, exact=importance == "fisher")
+    torch.testing.assert_close(found, looped_importance(model, inputs, targets, importance))
+
+
+@pytest.mark.parametrize("samples", [None, 30])
+def test_drawn_labels_do_not_depend_on_batching(samples):
+    model, inputs, targets = example("convolutional", samples=65)
+    first, *others = (
+        measured(model, batched(inputs, targets, size), "fisher", samples=samples) for size in (1, 16, 64)
+    )
+    for other in others:
+        torch.testing.assert_close(other, first)
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
+def test_drawn_labels_average_to_the_exact_fisher(likelihood):
+    model, data = nn.Linear(2, 3), [torch.randn(20000, 2)]
+    drawn, exact = (
+        measured(model, data, "fisher", likelihood=likelihood, samples=None, exact=exact)
+        for exact in (False, True)
+    )
+    torch.testing.assert_close(drawn, exact, rtol=0.08, atol=0)
