@@ -6,29 +6,11 @@ W is the inverse of the optimizer's step size. Unlike a gradient step, this neve
 import torch
 from torch import Tensor
 
-from layerkeep.curvature.uses import slices
-from layerkeep.protection.step_sizes import StepSize
-from layerkeep.protection.terms import Term, corner
+from layerkeep.protection.terms import Term
 
-_LARGEST_PULL = 1e30
+LARGEST_PULL = 1e30
 _MOST_ITERATIONS = 3
 _ENOUGH_REDUCTION = 1e-2
-
-
-def pull_diagonal_(weights: Tensor, term: Term, strength: float, size: StepSize) -> None:
-    """Move each weight the share λP / (W + λP) of its way to the centre."""
-    pull = min(strength * size.rate, _LARGEST_PULL)
-    if pull < 1 / _LARGEST_PULL:
-        return
-    tensors = [weights, term.centre, term.values]
-    if size.second_moment is not None:
-        tensors.append(corner(size.second_moment, weights.shape))
-    tensors = [torch.atleast_1d(tensor) for tensor in tensors]
-    # In slices, the intermediate results never leave the cache.
-    for run in slices(len(tensors[0]), 4 * tensors[0].shape[1:].numel(), weights.device):
-        part, centre, values, *moment = (tensor[run] for tensor in tensors)
-        total = moment[0].sqrt().add_(size.epsilon).div_(pull).add_(values) if moment else values + 1 / pull
-        part.lerp_(centre, torch.div(values, total, out=total))
 
 
 def solve(
@@ -37,7 +19,7 @@ def solve(
     """The pulled displacement. `inertia` is W, and elements marked `fixed` stay as they are in `free`."""
     if strength == 0:
         return free
-    strength = min(strength, _LARGEST_PULL)
+    strength = min(strength, LARGEST_PULL)
     if fixed is None and (isinstance(inertia, float) or term.basis is None):
         return term.scale(free, inertia / (inertia + strength * term.values))
     if fixed is not None:

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from layerkeep.protection.diagonal_pull import pull_diagonal_
 from layerkeep.protection.progress import Progress
-from layerkeep.protection.proximal import pull_diagonal_, solve
+from layerkeep.protection.proximal import solve
 from layerkeep.protection.step_sizes import StepSize
 from layerkeep.protection.terms import Term, corner
 
