@@ -1,0 +1,18 @@
+"""The `layerkeep` command: argument parsing and printing, nothing else."""
+
+import sys
+from collections.abc import Sequence
+
+from layerkeep.cli.app import app
+from layerkeep.cli.output import notices_on_stderr, print_error
+from layerkeep.errors import LayerkeepError
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. A user's mistake exits with status 2 and no traceback."""
+    try:
+        with notices_on_stderr():
+            app(args=arguments, prog_name="layerkeep")
+    except LayerkeepError as error:
+        print_error(error)
+        sys.exit(2)

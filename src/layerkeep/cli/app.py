@@ -1,0 +1,28 @@
+"""The list of commands. Each lives in the file of its name."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from layerkeep.cli.demo import demo
+from layerkeep.cli.run import run
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(run)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"layerkeep {metadata.version('layerkeep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Teach a trained PyTorch model new things while it keeps what it knew."""

@@ -1,0 +1,97 @@
+"""`layerkeep run`"""
+
+import hashlib
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.table import Table
+
+from layerkeep.cli.options import DataDir, Device, JsonFlag
+from layerkeep.cli.output import percent, print_json, stderr, stdout
+from layerkeep.cli.progress import progress_bars
+from layerkeep.errors import LayerkeepError
+from layerkeep.experiments.experiment import Progress
+from layerkeep.experiments.metrics import Scores
+from layerkeep.experiments.recipe import Recipe
+from layerkeep.experiments.recipe_file import load_recipe
+from layerkeep.experiments.results import Results
+from layerkeep.experiments.runner import run_recipe
+
+
+def run(
+    recipe_path: Annotated[Path, typer.Argument(metavar="RECIPE.toml", help="The recipe to run.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. Default: one for this recipe under runs/."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change a recipe key, as in seed=1. May be repeated."
+        ),
+    ] = None,
+    data_dir: DataDir = None,
+    device: Device = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Learn one task sequence. Repeat the command to resume a run that was stopped."""
+    recipe = load_recipe(recipe_path, dict(_parse_setting(text) for text in settings or []))
+    folder = out or _default_folder(recipe_path, recipe)
+    with progress_bars() as show:
+
+        def report(now: Progress) -> None:
+            show(f"Task {now.task} of {now.tasks}", now.step, now.steps, f"loss {now.loss:.3f}")
+
+        results = run_recipe(recipe, out=folder, data_dir=data_dir, device=device, progress=report)
+    if as_json:
+        print_json(results.document() | {"folder": str(folder)})
+    else:
+        _print_matrix(results.test)
+        _print_metrics(results)
+    stderr.print(f"The run took {results.seconds.total:.0f} s and is saved in {folder}.")
+
+
+def _parse_setting(text: str) -> tuple[str, Any]:
+    """The value is TOML, or else a bare string. No value removes the key."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise LayerkeepError(f"--set takes KEY=VALUE, as in training.lr=0.01, not {text!r}.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value or None
+
+
+def _default_folder(path: Path, recipe: Recipe) -> Path:
+    """The same recipe finds its folder again, and a changed one gets a new folder."""
+    # Without the defaults, a key added in a later release leaves the name as it is.
+    content = json.dumps(recipe.model_dump(exclude_defaults=True))
+    return Path("runs") / f"{path.stem}-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
+
+
+def _print_matrix(scores: Scores) -> None:
+    tasks = range(1, len(scores.accuracy_matrix) + 1)
+    table = Table("after task", box=box.SIMPLE_HEAD, collapse_padding=True)
+    for task in tasks:
+        table.add_column(str(task), justify="right", min_width=4)
+    for task, row in zip(tasks, scores.accuracy_matrix, strict=True):
+        if any(value is not None for value in row):
+            table.add_row(str(task), *("" if value is None else percent(value) for value in row))
+    # Squeezed columns would cut the numbers short.
+    table.width = stdout.measure(table, options=stdout.options.update_width(10_000)).maximum
+    stdout.print("\nTest accuracy on each task (%)")
+    stdout.print(table, crop=False)
+
+
+def _print_metrics(results: Results) -> None:
+    splits = {"test": results.test} | ({"validation": results.validation} if results.validation else {})
+    table = Table("metric (%)", box=box.SIMPLE_HEAD)
+    for split in splits:
+        table.add_column(split, justify="right")
+    for metric in results.test.model_dump(exclude={"accuracy_matrix"}, exclude_none=True):
+        table.add_row(metric.replace("_", " "), *(percent(getattr(each, metric)) for each in splits.values()))
+    stdout.print(table)
