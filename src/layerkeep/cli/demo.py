@@ -16,8 +16,8 @@ def demo(device: Device = "auto", as_json: JsonFlag = False) -> None:
     profile = profile_after_first_task(device)
     if not as_json:
         stdout.print(
-            f"One network learns {RECIPE.data.tasks} tasks in turn and never sees an old one again. Each task "
-            "is the same handwritten digits, with the pixels shuffled in its own way.\n"
+            f"One network learns {RECIPE.data.tasks} tasks in turn and never sees an old one again. "
+            "Each task is the same handwritten digits, with the pixels shuffled in its own way.\n"
         )
         stdout.print("After task 1, the larger a layer's s, the more a change to it can cost:\n")
         stdout.print(f"{profile}\n", soft_wrap=True)

@@ -1,7 +1,5 @@
 """The main job in miniature, on the digits that ship with scikit-learn."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """One recipe's task sequence: train, consolidate and evaluate, a task at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
