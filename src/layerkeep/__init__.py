@@ -1,5 +1,10 @@
 """Teach a trained PyTorch model new things while it keeps what it knew."""
 
+from layerkeep.curvature.layer_profile import Profile, compare_profiles
+from layerkeep.curvature.profiler import profile
+from layerkeep.curvature.stability import Comparison
+from layerkeep.curvature.update import analyze_update
+from layerkeep.curvature.update_analysis import UpdateAnalysis
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.protection.attachment import Handle
 from layerkeep.protection.forecast import Forecast
@@ -7,6 +12,7 @@ from layerkeep.protection.keeper import Keeper
 from layerkeep.schedules import Geometric, Linear, Measured, Step, Uniform
 
 __all__ = [
+    "Comparison",
     "Forecast",
     "Geometric",
     "Handle",
@@ -15,6 +21,11 @@ __all__ = [
     "LayerkeepWarning",
     "Linear",
     "Measured",
+    "Profile",
     "Step",
     "Uniform",
+    "UpdateAnalysis",
+    "analyze_update",
+    "compare_profiles",
+    "profile",
 ]

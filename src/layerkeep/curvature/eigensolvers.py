@@ -1,0 +1,114 @@
+"""The largest algebraic eigenvalue of a symmetric operator, from its products alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Operator = Callable[[Tensor], Sequence[Tensor]]
+"""Gives A v, then any further linear images of v that come cheaply with it."""
+
+_LARGEST_BASIS = 20
+_KEPT_AT_RESTART = 6
+_FEWEST_STEPS = 3  # before that, a small residual says little about what the start left out
+
+
+@dataclass(frozen=True)
+class Solution:
+    value: float
+    vector: Tensor
+    images: list[Tensor]
+    """The operator's further images of `vector`."""
+    residual: float
+    """‖A v − value · v‖ / |value|. An eigenvalue lies within that share of `value`."""
+    converged: bool
+    products: int
+
+
+def norm(vector: Tensor) -> float:
+    return math.sqrt(vector.dot(vector).item())
+
+
+def lanczos(
+    operator: Operator, start: Tensor, tolerance: float, max_steps: int, excluded: Sequence[Tensor] = ()
+) -> Solution:
+    """Lanczos with full reorthogonalisation and thick restarts (Wu and Simon 2000).
+
+    It works in the complement of the orthonormal vectors `excluded`.
+    """
+    vector = start.clone()
+    _project_out(vector, excluded)
+    basis, images = [vector.div_(norm(vector))], []
+    projected = np.zeros((_LARGEST_BASIS, _LARGEST_BASIS))
+    steps = 0
+    while True:
+        product, *further = operator(basis[-1])
+        images.append(further)
+        steps, size = steps + 1, len(basis)
+        column = _project_out(product, [*excluded, *basis])[len(excluded) :]
+        projected[size - 1, :size] = projected[:size, size - 1] = column
+        values, rotation = np.linalg.eigh(projected[:size, :size])
+        value, remainder = float(values[-1]), norm(product)
+        error = remainder * abs(float(rotation[-1, -1]))
+        rounding = 100 * torch.finfo(product.dtype).eps * float(np.abs(values).max())
+        exhausted = remainder <= rounding or size + len(excluded) >= len(product)
+        converged = exhausted or error <= max(tolerance * abs(value), rounding)
+        if exhausted or (converged and steps >= _FEWEST_STEPS) or steps >= max_steps:
+            is_zero = converged and abs(value) <= rounding
+            return Solution(
+                0.0 if is_zero else value,
+                _combine(basis, rotation[:, -1]),
+                [_combine(image, rotation[:, -1]) for image in zip(*images, strict=True)],
+                0.0 if is_zero else error / max(abs(value), rounding, math.ulp(0.0)),
+                converged,
+                steps,
+            )
+        if size == _LARGEST_BASIS:
+            kept = rotation.T[-_KEPT_AT_RESTART:]
+            basis = [_combine(basis, weights) for weights in kept]
+            images = [[_combine(image, weights) for image in zip(*images, strict=True)] for weights in kept]
+            projected[:_KEPT_AT_RESTART, :_KEPT_AT_RESTART] = np.diag(values[-_KEPT_AT_RESTART:])
+        basis.append(product.div_(remainder))
+
+
+def power_iteration(
+    operator: Operator, start: Tensor, tolerance: float, max_steps: int, excluded: Sequence[Tensor] = ()
+) -> Solution:
+    """The Rayleigh quotient after exactly `max_steps` products. It tends to the largest magnitude."""
+    following = start.clone()
+    _project_out(following, excluded)
+    for steps in range(1, max_steps + 1):
+        vector = following / norm(following)
+        following, *images = operator(vector)
+        _project_out(following, excluded)
+        if not norm(following):
+            return Solution(0.0, vector, images, 0.0, True, steps)
+    value = vector.dot(following).item()
+    residual = norm(following - value * vector) / (abs(value) or norm(following))
+    # A negative value is the other end of the spectrum, however small its residual.
+    return Solution(value, vector, images, residual, residual <= tolerance and value > 0, steps)
+
+
+def _project_out(vector: Tensor, basis: Sequence[Tensor]) -> NDArray[np.float64]:
+    """Remove the components along `basis` in place, and return them."""
+    components = np.zeros(len(basis))
+    for _ in range(2):
+        # Newest first: those hold nearly all of it, and what is left is then cleaned accurately.
+        for index in reversed(range(len(basis))):
+            component = basis[index].dot(vector).item()
+            vector.sub_(basis[index], alpha=component)
+            components[index] += component
+        if norm(vector) > 0.01 * np.linalg.norm(components):
+            break
+    return components
+
+
+def _combine(vectors: Sequence[Tensor], weights: NDArray[np.float64]) -> Tensor:
+    total = torch.zeros_like(vectors[0])
+    for vector, weight in zip(vectors, weights, strict=True):
+        total.add_(vector, alpha=float(weight))
+    return total

@@ -1,0 +1,101 @@
+"""Each layer's top Hessian eigenvalues."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from layerkeep.curvature.eigensolvers import Solution, lanczos, norm, power_iteration
+from layerkeep.curvature.hessian import Hessian, open_hessian
+from layerkeep.errors import LayerkeepWarning
+from layerkeep.layers import Layer
+from layerkeep.objective import Objective
+from layerkeep.sampling import Sample
+
+# The gradient has a part from every sample that curves the loss, so it keeps a warm start from
+# settling on the samples that dominated the layer above.
+_GRADIENT_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Solver:
+    method: str = "lanczos"
+    tolerance: float = 0.01
+    max_steps: int = 100
+
+
+def top_eigenvalues(
+    objective: Objective, sample: Sample, layers: Sequence[Layer], seed: int
+) -> dict[str, float]:
+    """s by layer, 0.0 where the loss does not reach. To be called inside `measuring`."""
+    with open_hessian(objective, sample, layers) as hessian:
+        found = {name: (pairs[0].value, pairs[0].converged) for name, pairs in solve_layers(hessian, seed)}
+    warn_if_unconverged([name for name, (_, converged) in found.items() if not converged])
+    return {layer.name: found[layer.name][0] if layer.name in found else 0.0 for layer in layers}
+
+
+def solve_layers(
+    hessian: Hessian, seed: int, solver: Solver | None = None, top: int = 1
+) -> Iterator[tuple[str, list[Solution]]]:
+    """The `top` eigenpairs of each reached layer, from the head backwards.
+
+    Neighbouring layers are fragile to much the same change of the outputs. So each product runs one
+    layer further back, and H_{ℓ−1,ℓ} v of the eigenvector v starts the next layer close to its own.
+    Further pairs come one at a time by deflation, which finds repeated eigenvalues too.
+    """
+    solver = solver or Solver()
+    solve = lanczos if solver.method == "lanczos" else power_iteration
+    generator = seeded(seed)
+    handed_down: list[Tensor] = []
+    for index in reversed(range(len(hessian.reached))):
+        name = hessian.reached[index]
+        below = hessian.reached[max(index - 1, 0) : index] if solve is lanczos else []
+        operator = partial(_block_product, hessian, name, below)
+        gradient = hessian.gradient[name]
+        pairs: list[Solution] = []
+        for rank in range(min(top, len(gradient))):
+            start = random_like(gradient, generator)
+            if rank < len(handed_down):
+                start = warm_start(handed_down[rank], gradient, start)
+            found = [pair.vector for pair in pairs]
+            pairs.append(solve(operator, start, solver.tolerance, solver.max_steps, found))
+        if solve is lanczos:
+            pairs.sort(key=lambda pair: -pair.value)
+        handed_down = [image for pair in pairs for image in pair.images]
+        yield name, pairs
+
+
+def seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(seed) % 2**63)
+
+
+def random_like(vector: Tensor, generator: torch.Generator) -> Tensor:
+    """Drawn on the CPU in float32, so that it is the same on every device and rank."""
+    return torch.randn(len(vector), generator=generator, dtype=torch.float32, device="cpu").to(vector)
+
+
+def warm_start(guess: Tensor, gradient: Tensor, noise: Tensor) -> Tensor:
+    # Noise overlaps an eigenvector by 1/√size: worth its extra steps in a small layer only.
+    start = noise.mul_(min(1.0, 30 / math.sqrt(len(noise))) / norm(noise))
+    for part, share in ((guess, 1.0), (gradient, _GRADIENT_SHARE)):
+        if length := norm(part):
+            start.add_(part, alpha=share / length)
+    return start if norm(start) > 1e-3 else guess.clone()
+
+
+def warn_if_unconverged(names: Sequence[str]) -> None:
+    if names:
+        warnings.warn(
+            f"The eigenvalues of {', '.join(names)} did not converge, and may be too low. "
+            "See their residuals in layerkeep.profile, and allow it more steps with max_steps=.",
+            LayerkeepWarning,
+            stacklevel=3,
+        )
+
+
+def _block_product(hessian: Hessian, name: str, below: list[str], vector: Tensor) -> list[Tensor]:
+    return hessian.product({name: vector}, [name, *below])

@@ -1,0 +1,142 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hessian_oracles import attentive, convolutional, solved
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import layerkeep as lk
+from layerkeep.curvature.fast_operators import FastOperators
+from layerkeep.curvature.hessian import open_hessian
+from layerkeep.layers import find_layers
+from layerkeep.measuring import measuring
+from layerkeep.objective import Objective
+from layerkeep.sampling import draw
+
+
+def random(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def assert_like_stock(operator, *inputs, replaced=True):
+    """The value, the gradient, and a Hessian product from each input in turn."""
+
+    def derivatives(output):
+        gradients = torch.autograd.grad(output.sin().sum(), inputs, create_graph=True)
+        products = [
+            torch.autograd.grad(gradient, inputs, source.detach().cos(), retain_graph=True)
+            for gradient, source in zip(gradients, inputs, strict=True)
+        ]
+        return output, gradients, products
+
+    with sdpa_kernel(SDPBackend.MATH):
+        stock = operator(*inputs)
+        with FastOperators():
+            fast = operator(*inputs)
+    assert (nodes(fast.grad_fn) != nodes(stock.grad_fn)) == replaced
+    torch.testing.assert_close(derivatives(fast), derivatives(stock))
+
+
+def nodes(node):
+    return [] if node is None else [node.name(), *(nodes(after) for after, _ in node.next_functions)]
+
+
+@given(
+    axes=st.integers(1, 3),
+    kernel=st.integers(1, 3),
+    stride=st.integers(1, 3),
+    padding=st.integers(0, 2),
+    dilation=st.integers(1, 2),
+    groups=st.integers(1, 2),
+    bias=st.booleans(),
+)
+def test_convolution(axes, kernel, stride, padding, dilation, groups, bias):
+    convolve = [F.conv1d, F.conv2d, F.conv3d][axes - 1]
+    inputs = random(2, 2, *[6] * axes), random(4, 2 // groups, *[kernel] * axes), *[random(4)] * bias
+    assert_like_stock(
+        lambda *parts: convolve(*parts, stride=stride, padding=padding, dilation=dilation, groups=groups),
+        *inputs,
+    )
+
+
+def test_calls_that_are_not_covered_go_to_the_stock_operator():
+    x, kernel = random(2, 2, 5), random(2, 2, 3)
+    assert_like_stock(lambda x, w: F.conv1d(x, w, padding="same"), x, kernel, replaced=False)
+    assert_like_stock(lambda x, w: F.layer_norm(x, (2, 5), w), x, random(2, 5), replaced=False)
+    assert_like_stock(lambda x: F.batch_norm(x, None, None, training=True), x, replaced=False)
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3, 4, 4)])
+@pytest.mark.parametrize("affine", [0, 2])
+def test_batch_norm(shape, affine):
+    mean, variance = random(3).detach(), random(3).detach().exp()
+    parts = [random(3) for _ in range(affine)]
+    assert_like_stock(lambda x, *parts: F.batch_norm(x, mean, variance, *parts), random(*shape), *parts)
+
+
+@pytest.mark.parametrize("affine", [1, 2])
+def test_layer_norm(affine):
+    parts = [random(5) for _ in range(affine)]
+    assert_like_stock(lambda x, *parts: F.layer_norm(x.mT, (5,), *parts, eps=0.1), random(2, 5, 3), *parts)
+
+
+@pytest.mark.parametrize(
+    "activation", [F.relu, torch.relu, nn.ReLU(inplace=True), nn.GELU(), nn.GELU("tanh")]
+)
+def test_activations(activation):
+    assert_like_stock(lambda x: activation(x * x.exp()), random(4, 5))
+
+
+def test_an_inplace_activation_of_a_view_changes_its_base():
+    def operator(x):
+        base = x * x.exp()
+        F.relu(base[1:], inplace=True)
+        return F.gelu(base)
+
+    assert_like_stock(operator, random(4, 5))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True, "scale": 0.3},
+        {"attn_mask": torch.tensor([[0, 0, 0, 0], [1, 0, 1, 0], [1, 1, 1, 1]]).bool()},
+        {"attn_mask": torch.tensor([0.5, -torch.inf, 0, 1]).double().expand(3, 4)},
+    ],
+)
+def test_attention(options):
+    inputs = random(2, 2, 3, 5), random(2, 2, 4, 5), random(2, 2, 4, 6)
+    assert_like_stock(lambda *parts: F.scaled_dot_product_attention(*parts, **options), *inputs)
+
+
+@pytest.mark.parametrize("network", [convolutional, attentive])
+def test_whole_products_match_the_dense_hessian_on_either_path(network):
+    model, x, y, dense = solved(network)
+    model, x = model.double(), x.double() if x.is_floating_point() else x
+    vector = torch.randn(len(dense.matrix), dtype=torch.float64)
+    direction = {layer: vector[span] for layer, span in dense.spans.items()}
+    for fast in (True, False):
+        sample = draw([(x, y)], None, 0)
+        with (
+            measuring(model),
+            open_hessian(Objective(model), sample, find_layers(model), fast=fast) as hessian,
+        ):
+            torch.testing.assert_close(
+                torch.cat(hessian.product(direction, list(direction))), dense.matrix @ vector
+            )
+            assert hessian.fast == fast
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_model_falls_back_and_gives_the_same_result(reentrant):
+    model, x, y = attentive()
+
+    def forward(model, batch):
+        return model[3:](checkpoint(model[1:3], model[0](batch[0]), use_reentrant=reentrant))
+
+    expected = lk.profile(model, [(x, y)]).eigenvalues
+    assert lk.profile(model, [(x, y)], forward=forward).eigenvalues == pytest.approx(expected, rel=1e-4)
