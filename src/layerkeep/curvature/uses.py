@@ -3,6 +3,7 @@
 Tensors here have the samples first, then the rows that each sample owns (its tokens, say).
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,14 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]
+
+    def overlap(self, axis: int, offset: int, inputs: int, outputs: int) -> tuple[slice, slice] | None:
+        """The outputs at which one place of the kernel lies on the input, and the inputs under it there."""
+        stride, shift = self.stride[axis], offset * self.dilation[axis] - self.padding[axis][0]
+        first, last = max(0, -(shift // stride)), min(outputs - 1, (inputs - 1 - shift) // stride)
+        if first > last:
+            return None
+        return slice(first, last + 1), slice(first * stride + shift, last * stride + shift + 1, stride)
 
 
 @dataclass
@@ -136,26 +145,34 @@ class MatrixUse:
 
     def add_powers(self, total: Tensor, power: int) -> None:
         matrix = self.matrix.to_matrix(total)
-        if self.positions <= (_MOST_POSITIONS_FOR_PAIRS if power == 2 else 1):
-            self._add_by_pairs(matrix, power)
-        else:
+        if self.positions > (_MOST_POSITIONS_FOR_PAIRS if power == 2 else 1):
             self._add_by_samples(matrix, power)
+        elif self.window and any(map(any, self.window.padding)):
+            self._add_by_kernel_places(matrix, power, self.window)
+        else:
+            _add_by_pairs(matrix, *self.factors(slice(None)), power)
         if matrix.data_ptr() != total.data_ptr():
             total.copy_(self.matrix.from_matrix(matrix, total.shape))
 
-    def _add_by_pairs(self, matrix: Tensor, power: int) -> None:
-        """(Σ_t g_t a_t)² = Σ_{t,u} (g_t g_u)(a_t a_u), so no sample's gradient is ever formed."""
-        gradients, inputs = (factor.permute(1, 2, 0, 3) for factor in self.factors(slice(None)))
-        if power == 1:
-            matrix.baddbmm_(gradients[:, 0].abs().mT, inputs[:, 0].abs())
-            return
-        for first in range(self.positions):
-            left, right = (
-                (factor[:, first:] * factor[:, first : first + 1]).flatten(1, 2)
-                for factor in (gradients, inputs)
+    def _add_by_kernel_places(self, matrix: Tensor, power: int, window: Window) -> None:
+        """On a small map most of a kernel lies on the padding, and those products are left out."""
+        kernel = self.weight_shape[2:]
+        by_axis = [
+            [window.overlap(axis, offset, inputs, outputs) for offset in range(size)]
+            for axis, (size, inputs, outputs) in enumerate(
+                zip(kernel, self.inputs.shape[3:], self.output_gradients.shape[3:], strict=True)
             )
-            left[:, len(self) :] *= 2
-            matrix.baddbmm_(left.mT, right)
+        ]
+        sources = [part.movedim(2, -1).contiguous() for part in (self.output_gradients, self.inputs)]
+        places = matrix.split(self.weight_shape[1], -1)
+        for columns, overlaps in zip(places, itertools.product(*by_axis), strict=True):
+            if None in overlaps:
+                continue
+            gradients, inputs = (
+                source[:, :, *runs].flatten(1, -2).unflatten(-1, (self.matrix.groups, -1)).transpose(1, 2)
+                for source, runs in zip(sources, zip(*overlaps, strict=True), strict=True)
+            )
+            _add_by_pairs(columns, gradients, inputs, power)
 
     def _add_by_samples(self, matrix: Tensor, power: int) -> None:
         buffer = None
@@ -183,6 +200,21 @@ class MatrixUse:
         group_axis = 2 + len(kernel)
         patches = patches.movedim(group_axis + 1, -1).movedim(group_axis, 1)
         return patches.reshape(len(inputs), groups, self.positions, math.prod(self.weight_shape[1:]))
+
+
+def _add_by_pairs(matrix: Tensor, gradients: Tensor, inputs: Tensor, power: int) -> None:
+    """(Σ_t g_t a_t)² = Σ_{t,u} (g_t g_u)(a_t a_u), so no sample's gradient is ever formed."""
+    gradients, inputs = gradients.permute(1, 2, 0, 3), inputs.permute(1, 2, 0, 3)
+    _, positions, samples, _ = inputs.shape
+    if power == 1:
+        matrix.baddbmm_(gradients[:, 0].abs().mT, inputs[:, 0].abs())
+        return
+    for first in range(positions):
+        left, right = (
+            (factor[:, first:] * factor[:, first : first + 1]).flatten(1, 2) for factor in (gradients, inputs)
+        )
+        left[:, samples:] *= 2
+        matrix.baddbmm_(left.mT, right)
 
 
 Use: TypeAlias = DenseUse | EmbeddingUse | MatrixUse
