@@ -24,8 +24,14 @@ class Family(Protocol):
     def sampled_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
         """The loss's gradient at a label drawn from the model's own prediction."""
 
+    def random_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        """The loss's gradient at a label that has nothing to do with the prediction."""
+
     def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
         """R v for each row, where R Rᵀ is the Fisher matrix of that row's distribution."""
+
+    def doubt(self, rows: Tensor) -> Tensor:
+        """The size of that Fisher matrix, as a share of its size at an even chance of two outcomes."""
 
 
 class Categorical:
@@ -44,10 +50,17 @@ class Categorical:
         labels = (cumulative < uniforms(1) * cumulative[:, -1:]).sum(-1, keepdim=True)
         return probabilities.scatter_add(-1, labels, -torch.ones_like(rows[:, :1]))
 
+    def random_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        flat = torch.zeros_like(rows).masked_fill(rows.isneginf(), -torch.inf)
+        return self.sampled_gradient(flat, uniforms) + rows.softmax(-1) - flat.softmax(-1)
+
     def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
         probabilities = rows.softmax(-1)
         weighted = probabilities.sqrt() * vectors
         return weighted - probabilities * weighted.sum(-1, keepdim=True)
+
+    def doubt(self, rows: Tensor) -> Tensor:
+        return 2 * (1 - rows.softmax(-1).square().sum(-1, keepdim=True))
 
 
 class Bernoulli:
@@ -61,8 +74,14 @@ class Bernoulli:
         probabilities = rows.sigmoid()
         return probabilities - (uniforms(rows.shape[1]) < probabilities).to(rows.dtype)
 
+    def random_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        return rows.sigmoid() - uniforms(rows.shape[1]).round()
+
     def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
         return (rows.sigmoid() * (-rows).sigmoid()).sqrt() * vectors
+
+    def doubt(self, rows: Tensor) -> Tensor:
+        return 4 * rows.sigmoid() * (-rows).sigmoid()
 
 
 class Gaussian:
@@ -78,8 +97,14 @@ class Gaussian:
         edge = torch.finfo(rows.dtype).eps
         return torch.erfinv((2 * uniforms(rows.shape[1]) - 1).clamp(edge - 1, 1 - edge)) * 2**0.5
 
+    def random_gradient(self, rows: Tensor, uniforms: Uniforms) -> Tensor:
+        return self.sampled_gradient(rows, uniforms)
+
     def fisher_root(self, rows: Tensor, vectors: Tensor) -> Tensor:
         return vectors.expand_as(rows)
+
+    def doubt(self, rows: Tensor) -> Tensor:
+        return torch.ones_like(rows[:, :1])
 
 
 FAMILIES: dict[str, Family] = {

@@ -1,5 +1,6 @@
 """From a user's batch to the model's prediction."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from layerkeep.batches import Batch, batch_size, to_device
 from layerkeep.errors import LayerkeepError, unknown_choice
-from layerkeep.likelihoods import FAMILIES
+from layerkeep.likelihoods import FAMILIES, Family
 from layerkeep.prediction import Loss, Prediction
 from layerkeep.wrappers import unwrap
 
@@ -66,6 +67,18 @@ class Objective:
             if targets is None and (self.likelihood or self._declared) == "causal-lm":
                 targets = batch.get("input_ids")
         return Prediction(result, targets, batch_size(batch), mask, self._loss, self._name_likelihood)
+
+    def has_likelihood(self, batch: Batch) -> bool:
+        """Whether the outputs can be read as a distribution, which a custom loss does not need."""
+        if self.likelihood is None:
+            with contextlib.suppress(LayerkeepError):
+                self._name_likelihood(self.predict(batch))
+        return self.likelihood is not None
+
+    @property
+    def family(self) -> Family:
+        """The likelihood's, once that is known."""
+        return FAMILIES[self.likelihood or ""]
 
     def _call(self, batch: Batch) -> Any:
         if isinstance(batch, tuple | list) and len(batch) > 2:

@@ -84,10 +84,10 @@ def draw(data: Iterable[Batch], samples: int | None, seed: int, distributed: boo
     Every sample gets a lot from its index and the lowest lots win. Under torch.distributed, ranks that
     were given the same data divide the winners, and ranks that were given shards draw in proportion.
     """
-    _check_arguments(data, samples, seed)
     ranks = Ranks.current() if distributed else Ranks()
     store = BatchStore()
     with ranks.together(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        _check_arguments(data, samples, seed)
         # A shuffling or augmenting loader then gives the same samples for the same seed.
         torch.default_generator.manual_seed(int(seed))
         lottery = _Lottery(samples, int(seed))

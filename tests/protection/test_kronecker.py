@@ -105,7 +105,7 @@ def test_linear_regression_is_captured_exactly():
 
 
 def test_random_signs_average_to_the_exact_fisher():
-    model, data, penalties = nn.Linear(3, 4), [(torch.randn(8000, 3) + 1, torch.zeros(8000).long())], []
+    model, data, penalties = nn.Linear(3, 4), [(torch.randn(8000, 3) / 2 + 0.5, torch.zeros(8000).long())], []
     for exact in (False, True):
         trial = copy.deepcopy(model)
         keeper = lk.Keeper(trial)

@@ -24,9 +24,10 @@ from layerkeep.sampling import Indices, Sample
 # With the anchor, the state stays within 4 numbers a weight. A small model may have more.
 _NUMBERS_A_WEIGHT = 2.9
 _LEAST_ROOM = 100_000
-TEMPERATURE = 1.0
-EQUALISE = 0.0
-SPLIT = False
+_BASIS_SHARE = 0.4
+_FEWEST_FOR_A_PASS = 400
+_CONFIDENCE_POWER = 0.5
+_LEAST_DOUBT = 1e-5
 
 
 class BlockCurvature(NamedTuple):
@@ -36,16 +37,20 @@ class BlockCurvature(NamedTuple):
 
 
 def random_signs(seed: int) -> Signal:
-    """The Fisher from its square root times random signs.
+    """The Fisher from its square root times random signs, with confident predictions raised.
 
     A drawn label is nearly always the predicted one in a confident model, so a few samples would carry
-    the whole estimate. Here every sample counts, at the same cost and without bias.
+    the whole estimate. Here every sample counts, at the same cost.
+
+    A confident prediction has almost no curvature, but gains it exponentially once it is pushed. So it
+    counts with the geometric mean of its own curvature and that at the decision boundary.
     """
 
     def signal(prediction: Prediction, indices: Indices) -> Iterator[Tensor]:
         rows = prediction.scored.rows.detach()
         signs = (prediction.uniforms(seed, indices)(rows.shape[1]) < 0.5).to(rows.dtype) * 2 - 1
-        yield along(prediction, prediction.family.fisher_root(rows / TEMPERATURE, signs))
+        lift = prediction.family.doubt(rows).clamp(_LEAST_DOUBT, 1) ** (-_CONFIDENCE_POWER / 2)
+        yield along(prediction, lift * prediction.family.fisher_root(rows, signs))
 
     return signal
 
@@ -75,11 +80,10 @@ def measure_blocks(
     weights = sum(parameter.numel() for parameter in parameters.values())
     outside = sum(parameter.numel() for name, parameter in parameters.items() if name not in in_blocks)
     rank = affordable_rank(blocks, max(_NUMBERS_A_WEIGHT * weights, _LEAST_ROOM) - outside)
-    bases = _find_bases(
-        gradients, sample.part(0, sample.size, 2) if SPLIT else sample, blocks, parameters, rank, known
-    )
-    if SPLIT:
-        sample = sample.part(1, sample.size, 2)
+    # Values from other samples than the basis are not flattered by its fit, and halve the cost.
+    for_basis = max(_FEWEST_FOR_A_PASS, round(_BASIS_SHARE * sample.size))
+    bases = _find_bases(gradients, sample.part(0, for_basis), blocks, parameters, rank, known)
+    sample = sample.part(max(0, min(for_basis, sample.size - _FEWEST_FOR_A_PASS)), sample.size)
 
     energies = {
         block: basis.left.new_zeros(len(basis.left), *basis.sizes().shape) for block, basis in bases.items()

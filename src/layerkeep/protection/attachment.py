@@ -41,6 +41,7 @@ class Attachment:
         self._protector, self._optimizer = protector, innermost(optimizer)
         self._is_implicit = has_known_step_size(self._optimizer)
         self._path_step: PathStep | None = None
+        self._versions: dict[str, tuple[Tensor, int]] = {}
         self.check(protector.settings)
         if not self._held(protector.parameters()):
             raise LayerkeepError(
@@ -60,6 +61,7 @@ class Attachment:
 
     def before_update(self, gradient_scale: Tensor | float) -> Tensor | None:
         protector = self._protector
+        self._notice_outside_changes()
         if protector.settings.importance in FROM_STEPS:
             with torch.no_grad():
                 self._path_step = PathStep(self._held(protector.parameters()), gradient_scale)
@@ -73,6 +75,10 @@ class Attachment:
                 pull = self._pull(parameters)
                 if pull.after_step(protector.settings.strength):
                     self._settle(pull, parameters)
+            self._versions = {
+                name: (parameters[name], _version(parameters[name]))
+                for name in protector.progress.of_kind("solution")
+            }
         if self._path_step:
             with torch.no_grad():
                 self._path_step.finish(protector.settings.importance, protector.progress)
@@ -81,6 +87,7 @@ class Attachment:
     def settle(self) -> None:
         """Apply now the update that would wait for later steps."""
         if self._is_implicit and self._protector.progress.rates:
+            self._notice_outside_changes()
             parameters = self._protector.parameters()
             with _plain_arithmetic(parameters):
                 self._settle(self._pull(parameters), parameters)
@@ -94,6 +101,13 @@ class Attachment:
         # The next optimizer has other step sizes.
         for kind in ("force", "solution"):
             self._protector.progress.of_kind(kind).clear()
+
+    def _notice_outside_changes(self) -> None:
+        """Weights that were loaded since the last step must not be drawn back to the last solution."""
+        for name, (parameter, version) in self._versions.items():
+            if _version(parameter) != version:
+                self._protector.progress.of_kind("solution").pop(name, None)
+        self._versions = {}
 
     def _pull(self, parameters: Mapping[str, Tensor]) -> Pull:
         protector, sizes = self._protector, step_sizes(self._optimizer)
@@ -139,6 +153,11 @@ class Attachment:
     def _held(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         ids = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
         return {name: parameter for name, parameter in parameters.items() if id(parameter) in ids}
+
+
+def _version(tensor: Tensor) -> int:
+    """Torch's count of the changes in place. Without it, outside changes count as the optimizer's."""
+    return getattr(tensor, "_version", 0)
 
 
 @contextmanager

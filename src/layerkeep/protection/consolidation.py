@@ -10,11 +10,13 @@ from torch import Tensor
 
 from layerkeep.curvature import fisher
 from layerkeep.curvature.kronecker import BlockCurvature, measure_blocks, random_signs
+from layerkeep.curvature.sensitivity import top_eigenvalues
 from layerkeep.errors import LayerkeepError
 from layerkeep.layers import Layer, extend_layers, find_layers
 from layerkeep.objective import Objective
 from layerkeep.prediction import working_dtype
 from layerkeep.protection import batchnorm, paths
+from layerkeep.protection.calibration import drift_factor
 from layerkeep.protection.memory import Memory, Task
 from layerkeep.protection.protector import Protector
 from layerkeep.protection.settings import CURVATURES
@@ -55,6 +57,11 @@ class Consolidation:
             )
         for term in terms:
             fisher.refuse_overflow(term.names[0], term.anchor)
+        if settings.importance in CURVATURES and self.sample:
+            factor = drift_factor(self.objective, self.sample, terms, parameters, self.task.seed)
+            if factor is not None:
+                newest = 1 / (len(old.tasks) + 1)
+                memory = replace(memory, drift_factor=old.drift_factor ** (1 - newest) * factor**newest)
         terms = self._with_earlier(terms, parameters)
         protected = {name for term in terms for name in term.names}
         return replace(
@@ -178,8 +185,6 @@ class Consolidation:
             or (last is not None and not schedule.remeasure)
         ):
             return last
-        from layerkeep.curvature.sensitivity import top_eigenvalues
-
         trainable = {name: value for name, value in parameters.items() if value.requires_grad}
         names = _renaming(trainable, named_parameters(self.objective.model))
         present = [

@@ -24,11 +24,12 @@ def forecast_drift(
 ) -> Forecast:
     """`displacements`, by the index of their terms, stand in for the model's own."""
     layers = {layer.name: 0.0 for layer in memory.layers}
+    factor = memory.drift_factor / len(memory.tasks)
     for index, (term, layer) in enumerate(zip(memory.terms, memory.term_layers(), strict=True)):
         moved = (
             displacements[index]
             if displacements and index in displacements
             else term.read(parameters) - term.anchor
         )
-        layers[layer] += term.energy(moved, term.curvature).item() / len(memory.tasks)
+        layers[layer] += term.energy(moved, term.curvature).item() * factor
     return Forecast(sum(layers.values()), layers)

@@ -29,7 +29,8 @@ class Memory:
     """Parameters that were frozen at every consolidation so far, and so have no importance."""
     path_scores: dict[str, Tensor] = field(default_factory=dict)
     """RWalk's scores, averaged over the tasks."""
-    calibration: list[list[float]] = field(default_factory=list)
+    drift_factor: float = 1.0
+    """The true drift over the quadratic's, along trial directions: a geometric mean over the tasks."""
 
     def term_layers(self) -> list[str]:
         """The name of each term's layer."""

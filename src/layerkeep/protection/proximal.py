@@ -3,58 +3,81 @@
 W is the inverse of the optimizer's step size. Unlike a gradient step, this never overshoots.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from layerkeep.protection.terms import Term
 
 LARGEST_PULL = 1e30
-_MOST_ITERATIONS = 3
+_MOST_ITERATIONS = 2
 _ENOUGH_REDUCTION = 1e-2
+FLOOR = 1.0
 
 
-def solve(
-    term: Term, strength: float, free: Tensor, inertia: Tensor | float, start: Tensor, fixed: Tensor | None
-) -> Tensor:
-    """The pulled displacement. `inertia` is W, and elements marked `fixed` stay as they are in `free`."""
+class Problem(NamedTuple):
+    term: Term
+    free: Tensor
+    """The displacement that the optimizer alone would have reached."""
+    inertia: Tensor | float
+    """W."""
+    last: Tensor
+    """The previous solution."""
+    fixed: Tensor | None
+    """Marks the elements that the optimizer does not move."""
+
+    @property
+    def has_closed_form(self) -> bool:
+        return self.fixed is None and (isinstance(self.inertia, float) or self.term.basis is None)
+
+
+def solve(problem: Problem, strength: float) -> Tensor:
     if strength == 0:
-        return free
-    strength = min(strength, LARGEST_PULL)
-    if fixed is None and (isinstance(inertia, float) or term.basis is None):
-        return term.scale(free, inertia / (inertia + strength * term.values))
-    if fixed is not None:
-        start = torch.where(fixed, free, start)
-    return _conjugate_gradients(term, strength, free, torch.as_tensor(inertia).to(free), start, fixed)
+        return problem.free
+    term, strength = problem.term, min(strength, LARGEST_PULL)
+    if problem.has_closed_form:
+        return term.scale(problem.free, problem.inertia / (problem.inertia + strength * term.values))
+    return _conjugate_gradients(problem, strength)
 
 
-def _conjugate_gradients(
-    term: Term, strength: float, free: Tensor, inertia: Tensor, start: Tensor, fixed: Tensor | None
-) -> Tensor:
+def _conjugate_gradients(problem: Problem, strength: float) -> Tensor:
     """A few steps from the last solution. Each lowers the objective, and at the minimiser none moves."""
+    term, free, fixed = problem.term, problem.free, problem.fixed
+    solution = problem.last if fixed is None else torch.where(fixed, free, problem.last)
     # Dividing through keeps every product within range at any strength.
-    values, inertia = term.values * (strength / (1 + strength)), inertia / (1 + strength)
-    typical = inertia.mean()
-    diagonal = term.diagonal() * (strength / (1 + strength))
-    # The preconditioner is exact for a uniform W, for a diagonal P, and at both ends of the strength.
-    balance = ((typical + diagonal) / (inertia + diagonal)).sqrt_()
-    if fixed is not None:
-        balance.masked_fill_(fixed, 0)
-    inverse = 1 / (typical + values)
+    values = term.values * (strength / (1 + strength))
+    inertia = torch.as_tensor(problem.inertia).to(free) / (1 + strength)
+    residual = inertia * (free - solution) - term.scale(solution, values)
 
-    solution, residual = start, inertia * (free - start) - term.scale(start, values)
-    direction, first, last = torch.zeros_like(start), None, 1.0
+    # Adam gives a weight without gradients almost no inertia, and the solution would move it without
+    # limit to cancel the others' penalty. A floor damps the change but leaves the fixed point alone.
+    floor, stiffest = FLOOR * inertia.mean().item(), values.max().item()
+    inertia = inertia.clamp(min=min(floor, stiffest))
+    is_stiff, typical = stiffest > floor, inertia.mean()
+    inverse = 1 / (typical + values) if is_stiff else 1 / inertia
+
+    first = last = 0.0
+    direction = product = torch.zeros_like(free)
     for _ in range(_MOST_ITERATIONS):
-        preconditioned = balance * term.scale(balance * residual, inverse)
-        size = (residual * preconditioned).sum().item()
-        first = size if first is None else first
+        if fixed is not None:
+            residual.masked_fill_(fixed, 0)
+        step = term.scale(residual, inverse) if is_stiff else residual * inverse
+        size = (residual * step).sum().item()
+        first = first or size
         if not size > _ENOUGH_REDUCTION**2 * first:
             break
-        direction = preconditioned.add_(direction, alpha=size / last)
-        product = term.scale(direction, values).addcmul_(inertia, direction)
+        if is_stiff and fixed is None:
+            # (typical + P) step is the residual itself, which saves a product with P.
+            image = torch.addcmul(residual, inertia - typical, step)
+        else:
+            step = step if fixed is None else step.masked_fill_(fixed, 0)
+            image = term.scale(step, values).addcmul_(inertia, step)
+        keep, last = size / last if last else 0.0, size
+        direction, product = step.add_(direction, alpha=keep), image.add_(product, alpha=keep)
         curvature = (direction * product).sum().item()
         if not curvature > 0:
             break
         solution = solution.add(direction, alpha=size / curvature)
         residual.sub_(product, alpha=size / curvature)
-        last = size
     return solution

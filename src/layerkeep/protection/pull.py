@@ -6,14 +6,13 @@ force cancels the task's gradient at every step, so the interval does not move t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from layerkeep.protection.diagonal_pull import pull_diagonal_
 from layerkeep.protection.progress import Progress
-from layerkeep.protection.proximal import solve
+from layerkeep.protection.proximal import Problem, solve
 from layerkeep.protection.step_sizes import StepSize
 from layerkeep.protection.terms import Term, corner
 
@@ -23,16 +22,6 @@ CARRY = True
 
 Solver = Callable[[float], dict[int, Tensor]]
 """From a strength to the pulled displacements, by the index of their terms."""
-
-
-@dataclass
-class _Problem:
-    term: Term
-    weight: float
-    free: Tensor
-    inertia: Tensor | float
-    start: Tensor
-    fixed: Tensor | None
 
 
 class Pull:
@@ -72,15 +61,14 @@ class Pull:
         """Solve for the steps since the last pull, at the strength that `choose` arrives at."""
         rates = self._progress.rates
         problems = {
-            index: self._problem(term, weight)
-            for index, (term, weight) in enumerate(zip(self._terms, self._weights, strict=True))
+            index: self._problem(term)
+            for index, term in enumerate(self._terms)
             if any(name in rates for name in term.names)
         }
 
         def solver(strength: float) -> dict[int, Tensor]:
             return {
-                index: solve(it.term, strength * it.weight, it.free, it.inertia, it.start, it.fixed)
-                for index, it in problems.items()
+                index: solve(problem, strength * self._weights[index]) for index, problem in problems.items()
             }
 
         for index, solution in (choose(solver) if problems else {}).items():
@@ -94,7 +82,7 @@ class Pull:
         stable = round(LONGEST_INTERVAL * min(1.0, 10 * (1 - momentum)))
         return min(stable, self._progress.steps // 4)
 
-    def _problem(self, term: Term, weight: float) -> _Problem:
+    def _problem(self, term: Term) -> Problem:
         rates, parts = self._progress.rates, term.parts(self._parameters)
         unpulled = [
             part.add(self._forces[name].to(part), alpha=rates[name])
@@ -103,11 +91,7 @@ class Pull:
             for name, part in zip(term.names, parts, strict=True)
         ]
         free = term.pack(unpulled) - term.centre
-        start = (
-            self._solutions[term.names[0]].to(free)
-            if term.names[0] in self._solutions
-            else torch.zeros_like(free)
-        )
+        last = self._solutions.get(term.names[0], free).to(free)
         inertias = [self._inertia(name, part) for name, part in zip(term.names, parts, strict=True)]
         moving = [inertia for inertia in inertias if inertia is not None]
         fixed = None
@@ -117,7 +101,7 @@ class Pull:
             ]
             fixed = term.pack(marks).bool()
         if all(isinstance(inertia, float) and inertia == moving[0] for inertia in moving):
-            return _Problem(term, weight, free, moving[0], start, fixed)
+            return Problem(term, free, moving[0], last, fixed)
         filler = torch.as_tensor(moving[0]).mean()
         spread = [
             torch.as_tensor(
@@ -125,7 +109,7 @@ class Pull:
             ).expand_as(part)
             for part, inertia in zip(parts, inertias, strict=True)
         ]
-        return _Problem(term, weight, free, term.pack(spread), start, fixed)
+        return Problem(term, free, term.pack(spread), last, fixed)
 
     def _inertia(self, name: str, part: Tensor) -> Tensor | float | None:
         if name not in self._progress.rates:
@@ -135,7 +119,7 @@ class Pull:
             return 1 / rate
         return corner(size.second_moment, part.shape).sqrt().add_(size.epsilon).div_(rate)
 
-    def _write(self, problem: _Problem, solution: Tensor) -> None:
+    def _write(self, problem: Problem, solution: Tensor) -> None:
         term, rates = problem.term, self._progress.rates
         moves = term.unpack(problem.free - solution)
         for name, part, move in zip(term.names, term.parts(self._parameters), moves, strict=True):
@@ -146,5 +130,5 @@ class Pull:
                 part.sub_(move)
                 if CARRY:
                     self._forces[name] = torch.div(move, rates[name], out=torch.empty_like(part))
-        if isinstance(problem.inertia, Tensor) or problem.fixed is not None:
+        if not problem.has_closed_form:
             self._solutions[term.names[0]] = solution

@@ -43,7 +43,7 @@ def encode(
         "relative_eigenvalues": memory.relative_eigenvalues,
         "batchnorms": memory.batchnorms,
         "frozen": memory.frozen,
-        "calibration": memory.calibration,
+        "drift_factor": memory.drift_factor,
         "progress": {
             "steps": progress.steps,
             "steps_since_pull": progress.steps_since_pull,
@@ -73,7 +73,7 @@ def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[
         batchnorms=document["batchnorms"],
         frozen=document["frozen"],
         path_scores=path_scores,
-        calibration=document["calibration"],
+        drift_factor=document["drift_factor"],
     )
     return Settings.from_json(document["settings"]), memory, progress
 

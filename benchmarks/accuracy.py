@@ -1,0 +1,80 @@
+"""`Keeper(model)` with no arguments against tuned diagonal EWC.
+
+EWC's α and strength are chosen on the validation data of seed 0. Every arm is then reported on the test
+data of three seeds. Delete runs/benchmarks to measure afresh.
+"""
+
+import argparse
+import statistics
+from typing import Any
+
+import torch
+from sequences import finished
+
+SEEDS = (0, 1, 2)
+STRENGTHS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
+# For each α, the strength at which its search starts.
+SEQUENCES = {
+    "cifar100": ("cifar100-keeper", {1: 30, 2: 100, 0.5: 3}),
+    "permuted-sgd": ("permuted-mnist-sgd", {1: 30, 2: 100}),
+    "permuted-adam": ("permuted-mnist-adam", {1: 100, 2: 100}),
+}
+
+
+def ewc(alpha: float, strength: float) -> dict[str, Any]:
+    schedule = {"name": "geometric", "alpha": alpha}
+    return {"protection": {"importance": "fisher", "strength": strength, "schedule": schedule}}
+
+
+def tune(recipe: str, alpha: float, start: float) -> tuple[float, float]:
+    """The best validation accuracy and its strength, from a climb that ends with both neighbours worse."""
+    scores: dict[int, float] = {}
+    best = STRENGTHS.index(start)
+    while untried := [i for i in (best, best - 1, best + 1) if 0 <= i < len(STRENGTHS) and i not in scores]:
+        strength = STRENGTHS[untried[0]]
+        scores[untried[0]] = finished(recipe, ewc(alpha, strength))["validation"]["average_accuracy"]
+        print(f"  search: α = {alpha:g}, strength {strength:g}: {100 * scores[untried[0]]:.1f}", flush=True)
+        best = max(scores, key=scores.__getitem__)
+    return scores[best], STRENGTHS[best]
+
+
+def report(label: str, recipe: str, overrides: dict[str, Any]) -> list[float]:
+    runs = [finished(recipe, overrides | {"seed": seed}) for seed in SEEDS]
+    tests = [run.get("test", run) for run in runs]
+    accuracies = [100 * test["average_accuracy"] for test in tests]
+    forgetting = [100 * test["forgetting"] for test in tests if test["forgetting"] is not None]
+    print(f"{label:38} accuracy {spread(accuracies)}   forgetting {spread(forgetting)}", flush=True)
+    return accuracies
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}" if values else "-"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sequence", choices=SEQUENCES)
+    parser.add_argument("--arms", nargs="+", choices=["ewc", "keeper", "finetune", "frozen", "joint"])
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    recipe, starts = SEQUENCES[arguments.sequence]
+    baselines = ["finetune", "frozen", "joint"] if arguments.sequence == "cifar100" else ["finetune"]
+    accuracies = {}
+    for arm in arguments.arms or ["ewc", "keeper", *baselines]:
+        if arm == "ewc":
+            (_, strength), alpha = max((tune(recipe, alpha, start), alpha) for alpha, start in starts.items())
+            accuracies[arm] = report(
+                f"diagonal EWC, α = {alpha:g}, strength {strength:g}", recipe, ewc(alpha, strength)
+            )
+        elif arm == "keeper":
+            accuracies[arm] = report("Keeper(model)", recipe, {})
+        else:
+            accuracies[arm] = report(arm, recipe, {"protection": None, "method.name": arm})
+    keeper = accuracies.pop("keeper", None)
+    for arm, theirs in accuracies.items() if keeper else ():
+        gaps = [ours - their for ours, their in zip(keeper, theirs, strict=True)]
+        print(f"Keeper(model) minus {arm}, paired by seed: {spread(gaps)}")
+
+
+if __name__ == "__main__":
+    main()

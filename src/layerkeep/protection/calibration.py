@@ -1,0 +1,97 @@
+"""Measuring how far a task's quadratic is from its true drift, while its data is still here.
+
+The quadratic leaves out the coupling between layers, and training moves all layers in concert. Gradients
+towards random outputs do that too, so the true drift is measured along a few of them.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from layerkeep.curvature.fisher import along
+from layerkeep.objective import Objective
+from layerkeep.protection.terms import Term
+from layerkeep.sampling import Sample
+
+_TRIAL_DRIFT = 0.005  # nats, by the quadratic
+
+
+def drift_factor(
+    objective: Objective, sample: Sample, terms: Sequence[Term], parameters: Mapping[str, Tensor], seed: int
+) -> float | None:
+    """True KL over the quadratic of `terms`, or None where it cannot be measured."""
+    if not objective.has_likelihood(next(iter(sample)).take([0]).batch):
+        return None
+    # A diagonal's factor varies too much with the direction to be worth a precise mean.
+    few = min(max(sample.size // 32, 8), 32)
+    directions, pulling, watching = (3, 32, 128) if any(term.basis for term in terms) else (1, few, few)
+    witnesses = sample.part(max(0, sample.size - watching), sample.size)
+    with sample.ranks.together():
+        before = _scored_rows(objective, witnesses)
+    logarithms = []
+    for number in range(directions):
+        part = sample.part(number % sample.size, directions * pulling, directions)
+        gradients = _random_gradient(objective, part, terms, parameters, seed + number + 1)
+        size = sum(term.energy(term.read(gradients), term.values).item() for term in terms)
+        if not 0 < size < math.inf:
+            continue
+        with sample.ranks.together(), _moved(parameters, gradients, math.sqrt(_TRIAL_DRIFT / size)):
+            after, size = _scored_rows(objective, witnesses), _TRIAL_DRIFT
+            if any(parameters[name].dtype.itemsize < 4 for name in gradients):
+                # Half precision rounds part of the move away.
+                size = sum(
+                    term.energy(term.read(parameters) - term.anchor, term.values).item() for term in terms
+                )
+        divergences = [objective.family.divergence(old, new) for old, new in zip(before, after, strict=True)]
+        total = sample.ranks.total(sum(values.sum().item() for values in divergences))
+        if total > 0 and size > 0:
+            logarithms.append(math.log(total / sample.ranks.total(sum(map(len, before))) / size))
+    return math.exp(statistics.fmean(logarithms)) if logarithms else None
+
+
+@torch.no_grad()
+def _scored_rows(objective: Objective, sample: Sample) -> list[Tensor]:
+    return [objective.predict(chunk.batch).scored.rows for chunk in sample]
+
+
+def _random_gradient(
+    objective: Objective, sample: Sample, terms: Sequence[Term], parameters: Mapping[str, Tensor], seed: int
+) -> dict[str, Tensor]:
+    totals = {
+        name: torch.zeros_like(parameters[name], dtype=term.anchor.dtype)
+        for term in terms
+        for name in term.names
+    }
+    names = [name for name in totals if parameters[name].requires_grad]
+    with sample.ranks.together():
+        for chunk in sample:
+            prediction = objective.predict(chunk.batch)
+            rows = prediction.scored.rows.detach()
+            pull = prediction.family.random_gradient(rows, prediction.uniforms(seed, chunk.indices))
+            found = torch.autograd.grad(
+                along(prediction, pull).sum(), [parameters[name] for name in names], allow_unused=True
+            )
+            for name, gradient in zip(names, found, strict=True):
+                if gradient is not None:
+                    totals[name] += gradient
+    sample.ranks.sum_(totals.values())
+    return totals
+
+
+@contextmanager
+def _moved(
+    parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor], length: float
+) -> Iterator[None]:
+    """The weights are swapped rather than written to, so the real ones are never touched."""
+    originals = {name: parameters[name].data for name in gradients}
+    try:
+        for name, original in originals.items():
+            parameters[name].data = original.sub(gradients[name], alpha=length).to(original.dtype)
+        yield
+    finally:
+        for name, original in originals.items():
+            parameters[name].data = original
