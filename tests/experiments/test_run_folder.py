@@ -132,6 +132,13 @@ def test_a_folder_of_other_files_is_left_untouched(tmp_path):
     assert (tmp_path / "results.json").read_text() == "mine"
 
 
+def test_a_mended_recipe_takes_over_a_folder_with_no_finished_task(tmp_path):
+    with pytest.raises(lk.LayerkeepError, match="diverged"):
+        run(tiny_recipe({"training.lr": 1e20}), tmp_path)
+    run(tiny_recipe(SHORT), tmp_path)
+    assert parse_recipe(json.loads((tmp_path / "run.json").read_text())["recipe"]) == tiny_recipe(SHORT)
+
+
 def test_a_recipe_that_keeper_refuses_leaves_no_folder(tmp_path):
     with pytest.raises(lk.LayerkeepError, match="Did you mean 'fisher'"):
         run(tiny_recipe({"protection.importance": "fischer"}), tmp_path / "run")

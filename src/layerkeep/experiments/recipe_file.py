@@ -49,7 +49,7 @@ def differences(first: Recipe, second: Recipe) -> dict[str, tuple[Any, Any]]:
 def _differences(first: Any, second: Any, key: str) -> dict[str, tuple[Any, Any]]:
     if not (isinstance(first, dict) and isinstance(second, dict)):
         return {} if first == second else {key: (first, second)}
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for name in first | second:
         found |= _differences(first.get(name), second.get(name), f"{key}.{name}" if key else name)
     return found

@@ -91,16 +91,16 @@ class RunFolder:
             data_checksum=checksum(experiment.dataset.train, experiment.dataset.test),
             environment=_environment(experiment.device),
         )
-        if not (self.path / "run.json").exists():
+        stored = self._read("run.json", _Manifest) if (self.path / "run.json").exists() else None
+        # A run that failed in its first task has nothing to lose, so the mended recipe may take its place.
+        if stored is None or not self._holds_work():
             with self._writing():
                 self._write_json("run.json", manifest.model_dump())
             return
-        stored = self._read("run.json", _Manifest)
         self._refuse_other_run(stored, manifest)
-        if (self.path / "progress.json").exists():
-            self._restore(experiment, self._read("progress.json", _Checkpoint))
-            if not experiment.finished:
-                _warn_of_other_environment(stored, manifest)
+        self._restore(experiment, self._read("progress.json", _Checkpoint))
+        if not experiment.finished:
+            _warn_of_other_environment(stored, manifest)
 
     def save_task(self, experiment: Experiment) -> None:
         model_file, keeper_file = self._task_files(experiment.history.learned)
@@ -119,6 +119,9 @@ class RunFolder:
         with self._writing():
             self._write_json("results.json", experiment.results().document())
             self._remove_leftovers(experiment.history.learned)
+
+    def _holds_work(self) -> bool:
+        return any((self.path / name).exists() for name in ("progress.json", "results.json"))
 
     def _task_files(self, learned: int) -> tuple[Path, Path]:
         return self.path / f"model-{learned}.safetensors", self.path / f"keeper-{learned}.safetensors"
