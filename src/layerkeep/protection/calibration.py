@@ -29,16 +29,18 @@ def drift_factor(
     # A diagonal's factor varies too much with the direction to be worth a precise mean.
     few = min(max(sample.size // 32, 8), 32)
     directions, pulling, watching = (3, 32, 128) if any(term.basis for term in terms) else (1, few, few)
-    witnesses = sample.part(max(0, sample.size - watching), sample.size)
-    with sample.ranks.together():
-        before = _scored_rows(objective, witnesses)
-    logarithms = []
+    ratios = []
     for number in range(directions):
         part = sample.part(number % sample.size, directions * pulling, directions)
         gradients = _random_gradient(objective, part, terms, parameters, seed + number + 1)
         size = sum(term.energy(term.read(gradients), term.values).item() for term in terms)
         if not 0 < size < math.inf:
             continue
+        # Other samples than made the direction, where there are enough.
+        last = max(sample.size - number * watching, min(sample.size, watching))
+        witnesses = sample.part(max(0, last - watching), last)
+        with sample.ranks.together():
+            before = _scored_rows(objective, witnesses)
         with sample.ranks.together(), _moved(parameters, gradients, math.sqrt(_TRIAL_DRIFT / size)):
             after, size = _scored_rows(objective, witnesses), _TRIAL_DRIFT
             if any(parameters[name].dtype.itemsize < 4 for name in gradients):
@@ -49,8 +51,8 @@ def drift_factor(
         divergences = [objective.family.divergence(old, new) for old, new in zip(before, after, strict=True)]
         total = sample.ranks.total(sum(values.sum().item() for values in divergences))
         if total > 0 and size > 0:
-            logarithms.append(math.log(total / sample.ranks.total(sum(map(len, before))) / size))
-    return math.exp(statistics.fmean(logarithms)) if logarithms else None
+            ratios.append(total / sample.ranks.total(sum(map(len, before))) / size)
+    return statistics.fmean(ratios) if ratios else None
 
 
 @torch.no_grad()

@@ -13,7 +13,6 @@ from layerkeep.protection.terms import Term
 LARGEST_PULL = 1e30
 _MOST_ITERATIONS = 2
 _ENOUGH_REDUCTION = 1e-2
-FLOOR = 1.0
 
 
 class Problem(NamedTuple):
@@ -52,7 +51,7 @@ def _conjugate_gradients(problem: Problem, strength: float) -> Tensor:
 
     # Adam gives a weight without gradients almost no inertia, and the solution would move it without
     # limit to cancel the others' penalty. A floor damps the change but leaves the fixed point alone.
-    floor, stiffest = FLOOR * inertia.mean().item(), values.max().item()
+    floor, stiffest = inertia.mean().item(), values.max().item()
     inertia = inertia.clamp(min=min(floor, stiffest))
     is_stiff, typical = stiffest > floor, inertia.mean()
     inverse = 1 / (typical + values) if is_stiff else 1 / inertia

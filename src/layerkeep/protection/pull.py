@@ -18,7 +18,6 @@ from layerkeep.protection.terms import Term, corner
 
 LONGEST_INTERVAL = 8
 _FEWEST_WEIGHTS_TO_WAIT = 10_000
-CARRY = True
 
 Solver = Callable[[float], dict[int, Tensor]]
 """From a strength to the pulled displacements, by the index of their terms."""
@@ -128,7 +127,6 @@ class Pull:
                 if name in self._forces:
                     part.add_(self._forces[name].to(part), alpha=rates[name])
                 part.sub_(move)
-                if CARRY:
-                    self._forces[name] = torch.div(move, rates[name], out=torch.empty_like(part))
+                self._forces[name] = torch.div(move, rates[name], out=torch.empty_like(part))
         if not problem.has_closed_form:
             self._solutions[term.names[0]] = solution
