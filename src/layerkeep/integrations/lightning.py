@@ -1,0 +1,66 @@
+"""Protection under Lightning's Trainer."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from layerkeep import Keeper, LayerkeepError
+from layerkeep.integrations import lifecycle
+
+__all__ = ["KeeperCallback"]
+
+
+class KeeperCallback(Callback):
+    """Attaches `keeper` for the length of `trainer.fit()`, and keeps its state in every checkpoint.
+
+    trainer = Trainer(callbacks=[KeeperCallback(keeper)])
+    """
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = lifecycle.checked_keeper(keeper)
+        self._is_resuming = False
+
+    @property
+    def state_key(self) -> str:
+        return "layerkeep"
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._keeper.state_dict()
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Testing an old checkpoint must not take back the tasks consolidated since.
+        if trainer.state.fn != "fit":
+            return
+        state = checkpoint["callbacks"].get(self.state_key)
+        if state is None:
+            raise LayerkeepError(
+                "The run cannot resume: the checkpoint lacks the Keeper's state. Resume from a checkpoint "
+                "written with KeeperCallback, or load these weights and fit without ckpt_path."
+            )
+        lifecycle.resume(self._keeper, pl_module, state)
+        self._is_resuming = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(trainer.optimizers) != 1:
+            raise LayerkeepError(
+                f"KeeperCallback protects one optimizer, and this module has {len(trainer.optimizers)}. "
+                "Add keeper.penalty() to the loss in training_step instead."
+            )
+        self._is_resuming = False
+        lifecycle.start(self._keeper, trainer.optimizers[0])
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        lifecycle.finish(self._keeper)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run resumed from its last step never starts training, yet its last update is still due.
+        if self._is_resuming:
+            self.on_train_start(trainer, pl_module)
+            lifecycle.finish(self._keeper)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._is_resuming = False
+        lifecycle.finish(self._keeper)

@@ -1,0 +1,151 @@
+import lightning
+import pytest
+import torch
+import trainer_cases as cases
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import DataLoader, TensorDataset
+from trainer_cases import PROTECTIONS, after_old_task, weights
+
+import layerkeep as lk
+from layerkeep.integrations.lightning import KeeperCallback
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore::UserWarning:lightning")
+
+# After each of three epochs but the first, a Kronecker update is still due.
+EPOCH = 7
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, network, make_optimizer=cases.adam):
+        super().__init__()
+        self.network, self.make_optimizer = network, make_optimizer
+
+    def training_step(self, batch, index):
+        return self.network(*batch)["loss"]
+
+    test_step = training_step
+
+    def configure_optimizers(self):
+        return self.make_optimizer(self)
+
+
+class ManualModule(Module):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        cases.train(self.network, self.optimizers(), [batch])
+
+
+def loader(size=8, dtype=torch.float64):
+    return DataLoader(TensorDataset(*cases.task(2, 8 * EPOCH, dtype)), batch_size=size)
+
+
+def make_trainer(keeper, folder=None, **changes):
+    callbacks = [KeeperCallback(keeper)] if keeper else []
+    if folder:
+        callbacks.append(ModelCheckpoint(folder, "{epoch}", save_top_k=-1))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"max_epochs": 3, "accelerator": "cpu", "enable_checkpointing": bool(folder)}
+    return lightning.Trainer(callbacks=callbacks, **quiet | options | changes)
+
+
+@pytest.mark.parametrize("protection", PROTECTIONS)
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_equals_a_plain_loop_whatever_the_accumulation(protection, accumulation):
+    expected, expected_keeper = cases.by_plain_loop(protection, cases.batches(2, EPOCH) * 3, clip=0.5)
+    model, keeper = after_old_task(protection)
+    trainer = make_trainer(keeper, accumulate_grad_batches=accumulation, gradient_clip_val=0.5)
+    trainer.fit(Module(model), loader(8 // accumulation))
+    torch.testing.assert_close(weights(model), weights(expected))
+    if protection == "si":
+        # Backward runs inside step(closure), so a pre-hook would have read no gradient or an old one.
+        torch.testing.assert_close(cases.path_integral(keeper), cases.path_integral(expected_keeper))
+    keeper.attach(cases.adam(model))  # refused if the callback had stayed attached
+
+
+@pytest.mark.parametrize("kind", [Module, ManualModule])
+def test_the_penalty_gradient_of_other_optimizers_survives_the_closure(kind):
+    def rmsprop(model):
+        return torch.optim.RMSprop(model.parameters(), lr=1e-3)
+
+    expected, _ = cases.by_plain_loop("fisher", cases.batches(2, EPOCH), make_optimizer=rmsprop)
+    model, keeper = after_old_task("fisher")
+    make_trainer(keeper, max_epochs=1).fit(kind(model, rmsprop), loader())
+    torch.testing.assert_close(weights(model), weights(expected))
+
+
+@pytest.mark.parametrize("protection", PROTECTIONS)
+def test_a_resumed_run_equals_an_unbroken_one(protection, tmp_path):
+    unbroken, unbroken_keeper = after_old_task(protection)
+    make_trainer(unbroken_keeper, tmp_path / "unbroken").fit(Module(unbroken), loader())
+    model, keeper = after_old_task(protection)
+    make_trainer(keeper, tmp_path / "short", max_epochs=2).fit(Module(model), loader())
+
+    for path in (tmp_path / "short" / "epoch=1.ckpt", tmp_path / "unbroken" / "epoch=2.ckpt"):
+        model = cases.Network().double()
+        keeper = lk.Keeper(model)
+        make_trainer(keeper).fit(Module(model), loader(), ckpt_path=path, weights_only=True)
+        assert torch.equal(weights(model), weights(unbroken))
+        cases.assert_same_state(keeper, unbroken_keeper)
+
+
+@pytest.mark.parametrize("protection", PROTECTIONS)
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_mixed_precision_stays_near_full_precision(protection, precision):
+    data = cases.batches(2, EPOCH, dtype=torch.float32) * 2
+    expected, _ = cases.by_plain_loop(protection, data, clip=0.5)
+    plain, _ = after_old_task(protection, torch.float32)
+    cases.train(plain, cases.adam(plain), data, clip=0.5)
+
+    model, keeper = after_old_task(protection, torch.float32)
+    scaler = torch.amp.GradScaler("cpu", init_scale=256) if precision == "16-mixed" else None
+    trainer = make_trainer(
+        keeper, max_epochs=2, gradient_clip_val=0.5, plugins=[MixedPrecision(precision, "cpu", scaler)]
+    )
+    trainer.fit(Module(model), loader(dtype=torch.float32))
+    assert weights(model).dist(weights(expected)) < 0.2 * weights(plain).dist(weights(expected))
+
+
+def test_lora_stays_within_a_budget():
+    model = get_peft_model(cases.Network().double(), LoraConfig(r=2, target_modules=["layers.0", "layers.2"]))
+    make_trainer(None).fit(Module(model), loader())
+    keeper, before = lk.Keeper(model, budget=1e-4), weights(model)
+    keeper.consolidate(cases.batches(1, 6))
+    make_trainer(keeper).fit(Module(model), loader())
+    assert not torch.equal(weights(model), before)
+    assert 0.3e-4 < keeper.forecast().total <= 1.001e-4
+
+
+def test_a_resume_without_the_state_fails(tmp_path):
+    model, keeper = after_old_task("fisher")
+    make_trainer(None, tmp_path, max_epochs=1).fit(Module(model), loader())
+    with pytest.raises(lk.LayerkeepError, match="lacks the Keeper's state"):
+        make_trainer(keeper).fit(Module(model), loader(), ckpt_path=tmp_path / "epoch=0.ckpt")
+
+
+def test_an_old_checkpoint_never_takes_back_a_task(tmp_path):
+    model, keeper = after_old_task("fisher")
+    make_trainer(keeper, tmp_path, max_epochs=1).fit(Module(model), loader())
+    keeper.consolidate(loader(), name="second")
+    make_trainer(keeper).test(Module(model), loader(), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    with pytest.raises(lk.LayerkeepError, match="before 'second' was consolidated"):
+        make_trainer(keeper).fit(Module(model), loader(), ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert keeper.tasks == ("task 1", "second")
+
+
+def test_an_error_in_training_leaves_the_keeper_detached():
+    model, keeper = after_old_task("fisher")
+    with pytest.raises(RuntimeError, match="dtype"):
+        make_trainer(keeper).fit(Module(model), loader(dtype=torch.float32))
+    assert keeper.penalty().requires_grad  # refused while attached
+
+
+def test_several_optimizers_are_refused():
+    model, keeper = after_old_task("fisher")
+    module = ManualModule(model, lambda module: [cases.adam(module), cases.adam(module)])
+    with pytest.raises(lk.LayerkeepError, match=r"one optimizer.*penalty\(\)"):
+        make_trainer(keeper).fit(module, loader())
