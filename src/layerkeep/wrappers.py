@@ -1,6 +1,7 @@
 """Names of parameters and modules that stay the same under torch.compile, DataParallel and DDP."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from torch import nn
 
@@ -51,10 +52,16 @@ def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, n
 
 
 def _refuse_sharded(part: object) -> None:
+    kind = _sharded_kind(type(part))  # type: ignore[arg-type]
+    # A module inside FSDP's wrapper has only this mark. Without it, its parameters are reported missing.
+    if kind or "_is_fsdp_managed_module" in vars(part):
+        raise LayerkeepError(
+            f"The model is sharded ({kind or 'FSDP'}), and layerkeep does not support FSDP, tensor "
+            "parallelism or DeepSpeed. Use DistributedDataParallel, with LoRA if the model is large."
+        )
+
+
+@lru_cache(maxsize=256)
+def _sharded_kind(kind: type) -> str | None:
     # By name, because importing FSDP is slow and DeepSpeed is not a dependency.
-    for kind in type(part).__mro__:
-        if kind.__name__ in _SHARDED_TYPES:
-            raise LayerkeepError(
-                f"The model is sharded ({kind.__name__}), and layerkeep does not support FSDP, tensor "
-                "parallelism or DeepSpeed. Use DistributedDataParallel, with LoRA if the model is large."
-            )
+    return next((base.__name__ for base in kind.__mro__ if base.__name__ in _SHARDED_TYPES), None)
