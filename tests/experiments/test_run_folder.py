@@ -181,5 +181,5 @@ def test_a_folder_of_format_version_1_resumes(tmp_path):
     with pytest.warns(lk.LayerkeepWarning, match=r"began with torch 2\.0"):
         first, last = run(recipe, folder).test.accuracy_matrix
     assert first == first_row
-    # Without the stored weights and their protection, the first task would not survive.
-    assert last[0] > first[0] - 0.05 > 0.7
+    # The backbone is frozen, so the first task keeps its accuracy exactly if its weights were restored.
+    assert last[0] == first[0] > 0.8
