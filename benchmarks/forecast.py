@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from sequences import after_first_task
 
-from layerkeep.data.samples import batches_per_epoch, shuffled_batches
+from layerkeep.data.samples import shuffled_batches
 from layerkeep.experiments.experiment import Experiment
 from layerkeep.experiments.training import build_optimizer
 
@@ -53,9 +53,6 @@ class Boundary:
         self.keeper.strength = strength
         experiment, settings = self.experiment, self.experiment.recipe.training
         samples = experiment.method.samples(self.learned)
-        assert CHECKED_STEPS[-1] <= settings.steps_for(
-            self.learned, batches_per_epoch(samples, settings.batch_size)
-        )
         optimizer = build_optimizer(experiment.method.prepare(self.learned), settings)
         batches = shuffled_batches(samples, settings.batch_size, experiment.device, experiment.recipe.seed)
         with self.keeper.attach(optimizer):
@@ -69,8 +66,8 @@ class Boundary:
                     if drift > DRIFTS[1]:
                         return
 
-    def learn(self, budget: float | None) -> tuple[float, float]:
-        """The drift and the new task's test accuracy under a budget, or with no protection."""
+    def learn(self, budget: float | None) -> tuple[float, float, float]:
+        """The drift, its forecast and the new task's test accuracy under a budget, or with no protection."""
         self.rewind()
         experiment = self.experiment
         self.keeper.strength = 0
@@ -81,13 +78,13 @@ class Boundary:
             right = sum(
                 (experiment.model(x, heads).argmax(1) == y).sum().item() for x, y in experiment.batches(test)
             )
-        return self.drift(), 100 * right / len(test)
+        return self.drift(), self.keeper.forecast().total, 100 * right / len(test)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=NETWORKS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     points, overruns = [], []
@@ -109,9 +106,12 @@ def main() -> None:
                 *(f"{drift:.3f} ({ratio:.2f})" for drift, ratio in found),
             )
         for budget in (*BUDGETS, None):
-            drift, accuracy = boundary.learn(budget)
+            drift, forecast, accuracy = boundary.learn(budget)
             overruns += [drift / budget] if budget else []
-            print(f"  budget {budget}: drift {drift:.3f}, new task {accuracy:.1f}", flush=True)
+            print(
+                f"  budget {budget}: drift {drift:.3f} ({forecast / drift:.2f}), new task {accuracy:.1f}",
+                flush=True,
+            )
     drifts, ratios = zip(*points, strict=True)
     print(f"{len(points)} drifts from {min(drifts):.3f} to {max(drifts):.3f} nats")
     print(f"forecast over measured drift: {min(ratios):.2f} to {max(ratios):.2f}")

@@ -107,8 +107,9 @@ def state_sizes() -> None:
         keeper = lk.Keeper(model)
         keeper.consolidate([inputs], likelihood="categorical")
         size = sum(tensor.nbytes for tensor in keeper.state_dict().values())
+        size /= sum(weight.nbytes for weight in model.parameters())
         print(
-            f"{name}: state of {size / sum(weight.nbytes for weight in model.parameters()):.2f} times the weights",
+            f"{name}: state of {size:.2f} times the weights",
             flush=True,
         )
 

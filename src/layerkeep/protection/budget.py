@@ -7,7 +7,9 @@ from torch import Tensor
 from layerkeep.protection.progress import Progress
 from layerkeep.protection.pull import Solver
 
-_AIM = 0.9
+# Held at a limit, training seeks out what the forecast underrates, so the limit keeps a margin.
+_LIMIT = 0.7
+_AIM = 0.9 * _LIMIT
 _WEAKEST = 1e-3
 _STRONGEST = 1e12
 
@@ -22,7 +24,7 @@ def within_budget(
     strength, factor = progress.strength, 1.5
     solution = solver(strength)
     drift = forecast(solution)
-    while drift > budget and strength < _STRONGEST:
+    while drift > _LIMIT * budget and strength < _STRONGEST:
         strength, factor = max(strength * factor, _WEAKEST), min(factor * 1.2, 4.0)
         solution = solver(strength)
         drift = forecast(solution)

@@ -6,8 +6,9 @@ towards random outputs do that too, so the true drift is measured along a few of
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,25 +40,36 @@ def drift_factor(
         # Other samples than made the direction, where there are enough.
         last = max(sample.size - number * watching, min(sample.size, watching))
         witnesses = sample.part(max(0, last - watching), last)
-        with sample.ranks.together():
-            before = _scored_rows(objective, witnesses)
-        with sample.ranks.together(), _moved(parameters, gradients, math.sqrt(_TRIAL_DRIFT / size)):
-            after, size = _scored_rows(objective, witnesses), _TRIAL_DRIFT
-            if any(parameters[name].dtype.itemsize < 4 for name in gradients):
-                # Half precision rounds part of the move away.
+        moved, size = partial(_moved, parameters, gradients, math.sqrt(_TRIAL_DRIFT / size)), _TRIAL_DRIFT
+        if any(parameters[name].dtype.itemsize < 4 for name in gradients):
+            # Half precision rounds part of the move away.
+            with moved():
                 size = sum(
                     term.energy(term.read(parameters) - term.anchor, term.values).item() for term in terms
                 )
-        divergences = [objective.family.divergence(old, new) for old, new in zip(before, after, strict=True)]
-        total = sample.ranks.total(sum(values.sum().item() for values in divergences))
-        if total > 0 and size > 0:
-            ratios.append(total / sample.ranks.total(sum(map(len, before))) / size)
-    return statistics.fmean(ratios) if ratios else None
+        drift = _true_drift(objective, witnesses, moved)
+        if drift > 0 and size > 0:
+            ratios.append(drift / size)
+    # One confident sample that flips can dominate a ratio, which a geometric mean forgives.
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 @torch.no_grad()
-def _scored_rows(objective: Objective, sample: Sample) -> list[Tensor]:
-    return [objective.predict(chunk.batch).scored.rows for chunk in sample]
+def _true_drift(
+    objective: Objective, sample: Sample, moved: Callable[[], AbstractContextManager[None]]
+) -> float:
+    """Chunk by chunk: a language model's logits for all the samples would fill the memory."""
+    total, units = 0.0, 0
+    with sample.ranks.together():
+        for chunk in sample:
+            before = objective.predict(chunk.batch).scored.rows
+            with moved():
+                after = objective.predict(chunk.batch).scored.rows
+            total, units = (
+                total + objective.family.divergence(before, after).sum().item(),
+                units + len(before),
+            )
+    return sample.ranks.total(total) / max(sample.ranks.total(units), 1)
 
 
 def _random_gradient(
