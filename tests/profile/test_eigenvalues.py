@@ -36,12 +36,12 @@ def test_lanczos_finds_the_top_of_any_spectrum_and_reports_its_true_residual(siz
     noise = torch.randn(size, size, generator=generator, dtype=torch.float64)
     matrix = noise + noise.T + shift * torch.eye(size)
     start = torch.randn(size, generator=generator, dtype=torch.float64)
-    solution = lanczos(lambda v: [matrix @ v, noise @ v], start, 1e-6, 500)
+    solution = lanczos(lambda v, _: (matrix @ v, noise @ v), start, 1e-6, 500)
     assert solution.converged
     assert solution.value == pytest.approx(torch.linalg.eigvalsh(matrix)[-1].item(), rel=1e-6)
     error = (matrix @ solution.vector - solution.value * solution.vector).norm() / abs(solution.value)
     assert solution.residual == pytest.approx(error.item(), abs=1e-9)
-    torch.testing.assert_close(solution.images[0], noise @ solution.vector)
+    torch.testing.assert_close(solution.image, noise @ solution.vector)
 
 
 def test_top_eigenpairs_match_the_dense_hessian():

@@ -62,6 +62,12 @@ def test_convolution(axes, kernel, stride, padding, dilation, groups, bias):
     )
 
 
+@given(stride=st.integers(1, 2), padding=st.integers(0, 1), dilation=st.integers(1, 2))
+def test_convolution_with_more_channels_than_positions(stride, padding, dilation):
+    settings = {"stride": (stride, 1), "padding": (padding, 0), "dilation": (1, dilation)}
+    assert_like_stock(lambda x, w: F.conv2d(x, w, **settings), random(2, 2, 4, 5), random(40, 2, 2, 3))
+
+
 def test_calls_that_are_not_covered_go_to_the_stock_operator():
     x, kernel = random(2, 2, 5), random(2, 2, 3)
     assert_like_stock(lambda x, w: F.conv1d(x, w, padding="same"), x, kernel, replaced=False)

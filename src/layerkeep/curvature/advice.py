@@ -54,7 +54,8 @@ def _from_shape(depth: NDArray[np.float64], log_s: NDArray[np.float64]) -> str:
         return float(1 - np.var(log_s - fitted) / np.var(log_s))
 
     def two_levels(after: float) -> NDArray[np.float64]:
-        return np.where(depth <= after, log_s[depth <= after].mean(), log_s[depth > after].mean())
+        shallow = depth <= after
+        return np.asarray(np.where(shallow, log_s[shallow].mean(), log_s[~shallow].mean()))
 
     slope, intercept = np.polyfit(depth, log_s, 1)
     line_fit = explained(slope * depth + intercept)

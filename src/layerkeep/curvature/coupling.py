@@ -46,6 +46,6 @@ def block_norms(
     return norms
 
 
-def _there_and_back(hessian: Hessian, home: str, other: str, vector: Tensor) -> list[Tensor]:
+def _there_and_back(hessian: Hessian, home: str, other: str, vector: Tensor, _: bool) -> tuple[Tensor, None]:
     (there,) = hessian.product({home: vector}, [other])
-    return hessian.product({other: there}, [home])
+    return hessian.product({other: there}, [home])[0], None

@@ -9,24 +9,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Operator = Callable[[Tensor], Sequence[Tensor]]
-"""Gives A v, then any further linear images of v that come cheaply with it."""
+Operator = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
+"""Gives A v and, if it is asked to and has one, another linear image B v that comes cheaply with it."""
 
 _LARGEST_BASIS = 20
 _KEPT_AT_RESTART = 6
-_FEWEST_STEPS = 3  # before that, a small residual says little about what the start left out
+_FEWEST_STEPS = 2  # a first residual is small also for a multiple of the identity with a few outliers
+_ROUGH_RESIDUAL = 0.1  # later steps hardly turn the vector, so their images are not worth computing
 
 
 @dataclass(frozen=True)
 class Solution:
     value: float
     vector: Tensor
-    images: list[Tensor]
-    """The operator's further images of `vector`."""
+    image: Tensor | None
+    """Roughly B times `vector`."""
     residual: float
     """‖A v − value · v‖ / |value|. An eigenvalue lies within that share of `value`."""
     converged: bool
-    products: int
 
 
 def norm(vector: Tensor) -> float:
@@ -42,12 +42,13 @@ def lanczos(
     """
     vector = start.clone()
     _project_out(vector, excluded)
-    basis, images = [vector.div_(norm(vector))], []
+    basis = [vector.div_(norm(vector))]
+    images: list[Tensor | None] = []
     projected = np.zeros((_LARGEST_BASIS, _LARGEST_BASIS))
-    steps = 0
+    steps, is_rough = 0, True
     while True:
-        product, *further = operator(basis[-1])
-        images.append(further)
+        product, image = operator(basis[-1], is_rough)
+        images.append(image)
         steps, size = steps + 1, len(basis)
         column = _project_out(product, [*excluded, *basis])[len(excluded) :]
         projected[size - 1, :size] = projected[:size, size - 1] = column
@@ -57,20 +58,20 @@ def lanczos(
         rounding = 100 * torch.finfo(product.dtype).eps * float(np.abs(values).max())
         exhausted = remainder <= rounding or size + len(excluded) >= len(product)
         converged = exhausted or error <= max(tolerance * abs(value), rounding)
+        is_rough = error > _ROUGH_RESIDUAL * abs(value)
         if exhausted or (converged and steps >= _FEWEST_STEPS) or steps >= max_steps:
             is_zero = converged and abs(value) <= rounding
             return Solution(
                 0.0 if is_zero else value,
                 _combine(basis, rotation[:, -1]),
-                [_combine(image, rotation[:, -1]) for image in zip(*images, strict=True)],
+                _combine_images(images, rotation[:, -1]),
                 0.0 if is_zero else error / max(abs(value), rounding, math.ulp(0.0)),
                 converged,
-                steps,
             )
         if size == _LARGEST_BASIS:
             kept = rotation.T[-_KEPT_AT_RESTART:]
             basis = [_combine(basis, weights) for weights in kept]
-            images = [[_combine(image, weights) for image in zip(*images, strict=True)] for weights in kept]
+            images = [_combine_images(images, weights) for weights in kept]
             projected[:_KEPT_AT_RESTART, :_KEPT_AT_RESTART] = np.diag(values[-_KEPT_AT_RESTART:])
         basis.append(product.div_(remainder))
 
@@ -81,16 +82,16 @@ def power_iteration(
     """The Rayleigh quotient after exactly `max_steps` products. It tends to the largest magnitude."""
     following = start.clone()
     _project_out(following, excluded)
-    for steps in range(1, max_steps + 1):
+    for _ in range(max_steps):
         vector = following / norm(following)
-        following, *images = operator(vector)
+        following, _ = operator(vector, False)
         _project_out(following, excluded)
         if not norm(following):
-            return Solution(0.0, vector, images, 0.0, True, steps)
+            return Solution(0.0, vector, None, 0.0, True)
     value = vector.dot(following).item()
     residual = norm(following - value * vector) / (abs(value) or norm(following))
     # A negative value is the other end of the spectrum, however small its residual.
-    return Solution(value, vector, images, residual, residual <= tolerance and value > 0, steps)
+    return Solution(value, vector, None, residual, residual <= tolerance and value > 0)
 
 
 def _project_out(vector: Tensor, basis: Sequence[Tensor]) -> NDArray[np.float64]:
@@ -108,7 +109,12 @@ def _project_out(vector: Tensor, basis: Sequence[Tensor]) -> NDArray[np.float64]
 
 
 def _combine(vectors: Sequence[Tensor], weights: NDArray[np.float64]) -> Tensor:
-    total = torch.zeros_like(vectors[0])
-    for vector, weight in zip(vectors, weights, strict=True):
+    total = vectors[0] * float(weights[0])
+    for vector, weight in zip(vectors[1:], weights[1:], strict=True):
         total.add_(vector, alpha=float(weight))
     return total
+
+
+def _combine_images(images: Sequence[Tensor | None], weights: NDArray[np.float64]) -> Tensor | None:
+    known = [image for image in images if image is not None]
+    return _combine(known, weights[[image is not None for image in images]]) if known else None

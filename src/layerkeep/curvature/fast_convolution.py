@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
@@ -30,14 +31,28 @@ class _Geometry:
         settings = (self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups)
         if slot == _OUTPUT:
             return torch.convolution(known[_INPUT], known[_WEIGHT], None, *settings)
-        blank = known[_OUTPUT].new_empty(())
+        if slot == _WEIGHT and self._has_few_positions(known[_OUTPUT]):
+            return self._weight_gradient_by_patches(known[_INPUT], known[_OUTPUT])
         x = known[_INPUT] if slot == _WEIGHT else known[_OUTPUT].new_empty(self.input_shape)
-        weight = known[_WEIGHT] if slot == _INPUT else blank.new_empty(self.weight_shape)
+        weight = known[_WEIGHT] if slot == _INPUT else known[_OUTPUT].new_empty(self.weight_shape)
         wanted = [slot == _INPUT, slot == _WEIGHT, False]
         result: Tensor = torch.ops.aten.convolution_backward(
             known[_OUTPUT], x, weight, None, *settings, wanted
         )[slot]
         return result
+
+    def _has_few_positions(self, gradient: Tensor) -> bool:
+        """Then the CPU kernel spends most of its time rearranging its result."""
+        is_plain = gradient.is_cpu and gradient.ndim == 4 and self.groups == 1
+        return is_plain and gradient[:, 0].numel() <= gradient.shape[1]
+
+    def _weight_gradient_by_patches(self, x: Tensor, gradient: Tensor) -> Tensor:
+        padded = F.pad(x, [self.padding[-1]] * 2 + [self.padding[0]] * 2)
+        for axis, size in enumerate(self.weight_shape[2:]):
+            padded = padded.unfold(2 + axis, self.dilation[axis] * (size - 1) + 1, self.stride[axis])
+        patches = padded[..., :: self.dilation[0], :: self.dilation[1]]
+        product: Tensor = torch.tensordot(gradient, patches, dims=([0, 2, 3], [0, 2, 3]))
+        return product
 
 
 def _differentiable(geometry: _Geometry, slot: int, known: dict[int, Tensor]) -> Tensor:
@@ -104,7 +119,7 @@ def convolution(
     axes = weight.ndim - 2
 
     def by_axis(setting: int | Sequence[int]) -> list[int]:
-        return [setting] * axes if isinstance(setting, int) else list(setting)
+        return [setting] * axes if isinstance(setting, int) else list(setting) * (axes // len(setting))
 
     geometry = _Geometry(
         input.shape, weight.shape, by_axis(stride), by_axis(padding), by_axis(dilation), groups

@@ -43,8 +43,8 @@ def solve_layers(
 ) -> Iterator[tuple[str, list[Solution]]]:
     """The `top` eigenpairs of each reached layer, from the head backwards.
 
-    Neighbouring layers are fragile to much the same change of the outputs. So each product runs one
-    layer further back, and H_{ℓ−1,ℓ} v of the eigenvector v starts the next layer close to its own.
+    Neighbouring layers are fragile to much the same change of the outputs. So the first products run
+    one layer further back, and H_{ℓ−1,ℓ} v of the eigenvector v starts the next layer close to its own.
     Further pairs come one at a time by deflation, which finds repeated eigenvalues too.
     """
     solver = solver or Solver()
@@ -53,7 +53,7 @@ def solve_layers(
     handed_down: list[Tensor] = []
     for index in reversed(range(len(hessian.reached))):
         name = hessian.reached[index]
-        below = hessian.reached[max(index - 1, 0) : index] if solve is lanczos else []
+        below = hessian.reached[max(index - 1, 0) : index]
         operator = partial(_block_product, hessian, name, below)
         gradient = hessian.gradient[name]
         pairs: list[Solution] = []
@@ -65,7 +65,7 @@ def solve_layers(
             pairs.append(solve(operator, start, solver.tolerance, solver.max_steps, found))
         if solve is lanczos:
             pairs.sort(key=lambda pair: -pair.value)
-        handed_down = [image for pair in pairs for image in pair.images]
+        handed_down = [pair.image for pair in pairs if pair.image is not None]
         yield name, pairs
 
 
@@ -97,5 +97,8 @@ def warn_if_unconverged(names: Sequence[str]) -> None:
         )
 
 
-def _block_product(hessian: Hessian, name: str, below: list[str], vector: Tensor) -> list[Tensor]:
-    return hessian.product({name: vector}, [name, *below])
+def _block_product(
+    hessian: Hessian, name: str, below: list[str], vector: Tensor, with_image: bool
+) -> tuple[Tensor, Tensor | None]:
+    product, *images = hessian.product({name: vector}, [name, *below] if with_image else [name])
+    return product, images[0] if images else None

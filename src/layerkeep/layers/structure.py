@@ -6,7 +6,7 @@ names. They look at frozen parameters too, so freezing or adding an adapter neve
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class Node:
         return wraps or not self.children or isinstance(self.module, nn.MultiheadAttention)
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> object:
         """What two modules share if one repeats the other."""
         if type(self.module) in _CONTAINERS:
             return tuple(child.kind for child in self.children)
@@ -170,7 +170,7 @@ def _is_stage(node: Node) -> bool:
     return _is_stack(node) or (stacked > 0 and node.matrices - stacked <= 1)
 
 
-def _is_block(node: Node, repeats: Counter[Hashable]) -> bool:
+def _is_block(node: Node, repeats: Counter[object]) -> bool:
     if node.matrices <= 1 or node.parent is None or _is_stage(node) or node.is_choice:
         return False
     if isinstance(node.parent.module, nn.ModuleList):
