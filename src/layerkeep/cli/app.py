@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from layerkeep.cli.demo import demo
+from layerkeep.cli.profile import profile
 from layerkeep.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
+app.command()(profile)
 app.command()(run)
 
 

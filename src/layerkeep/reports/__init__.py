@@ -1,0 +1,5 @@
+"""Results as pictures."""
+
+from layerkeep.reports.profile_plots import plot_coupling, plot_profile
+
+__all__ = ["plot_coupling", "plot_profile"]

@@ -1,0 +1,70 @@
+"""A profile and its coupling as Matplotlib figures. They need no display: call `savefig` on them."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from layerkeep.curvature.layer_profile import Profile
+from layerkeep.curvature.text_table import number
+from layerkeep.errors import LayerkeepError
+
+_MOST_LAYERS_WITH_NUMBERS = 18
+
+
+def plot_profile(profile: Profile) -> Figure:
+    """s by layer on a log scale, with the range over the batches and any proxies."""
+    names = list(profile.eigenvalues)
+    places = np.arange(len(names))
+    figure = Figure(figsize=(min(30.0, max(6.0, 2.5 + 0.35 * len(names))), 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(places, _positive(profile.eigenvalues), "o-", label="top eigenvalue s")
+    if len(profile.batches) > 1:
+        by_batch = np.array([_positive(found) for found in profile.batches])
+        label = f"range over {len(by_batch)} batches"
+        axes.fill_between(places, np.fmin.reduce(by_batch), np.fmax.reduce(by_batch), alpha=0.25, label=label)
+    for label, values, style in (
+        ("trace / width", profile.mean_trace, "s--"),
+        ("mean diagonal Fisher", profile.mean_fisher, "^:"),
+    ):
+        if values:
+            axes.plot(places, _positive(values), style, label=label)
+    if len(profile.excluded) < len(names):
+        axes.set_yscale("log")
+    labels = [
+        name + " (s ≤ 0)" * (name in profile.excluded) + " (not converged)" * (name in profile.unconverged)
+        for name in names
+    ]
+    axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set(ylabel="curvature", title=f"Layer profile, κ = {number(profile.kappa)}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
+def plot_coupling(profile: Profile) -> Figure:
+    """A heat map of ρ. Pairs that were not measured are blank."""
+    if not profile.coupling or profile.kappa_eff is None:
+        raise LayerkeepError('The profile holds no coupling. Measure two or more layers with coupling="all".')
+    names = [name for name in profile.eigenvalues if any(name in pair for pair in profile.coupling)]
+    matrix = np.full((len(names), len(names)), np.nan)
+    for (one, other), rho in profile.coupling.items():
+        matrix[names.index(one), names.index(other)] = matrix[names.index(other), names.index(one)] = rho
+    side = min(24.0, max(5.0, 3 + 0.35 * len(names)))
+    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    highest = max(1.0, *profile.coupling.values())
+    figure.colorbar(axes.imshow(matrix, vmin=0, vmax=highest), label="ρ", shrink=0.8)
+    if len(names) <= _MOST_LAYERS_WITH_NUMBERS:
+        for row, column in np.argwhere(~np.isnan(matrix)):
+            colour = "black" if matrix[row, column] > 0.6 * highest else "white"
+            axes.text(
+                column, row, f"{matrix[row, column]:.2f}", ha="center", va="center", size=7, color=colour
+            )
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+    axes.set_yticks(range(len(names)), names)
+    axes.set_title(f"Coupling between layers, κ_eff = {number(profile.kappa_eff)}")
+    return figure
+
+
+def _positive(values: dict[str, float]) -> list[float]:
+    """A log scale has no place for the rest."""
+    return [value if value > 0 else np.nan for value in values.values()]
