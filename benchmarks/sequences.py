@@ -9,6 +9,7 @@ from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from layerkeep.experiments.experiment import Experiment
+from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.recipe_file import load_recipe
 from layerkeep.files import atomic_write
 
@@ -19,7 +20,7 @@ KEPT = ROOT / "runs" / "benchmarks"
 def after_first_task(name: str, overrides: dict[str, Any]) -> Experiment:
     """An experiment that has trained its first task. Nothing is protected then, so all arms share it."""
     experiment = Experiment(load_recipe(ROOT / "recipes" / "reduced" / f"{name}.toml", overrides))
-    path = _place(experiment.recipe.model_dump(mode="json", exclude={"protection"}), ".safetensors")
+    path = _place(experiment.recipe.model_copy(update={"protection": None}), ".safetensors")
     with FileLock(f"{path}.lock"):
         if not path.exists():
             experiment.train(0)
@@ -33,7 +34,7 @@ def after_first_task(name: str, overrides: dict[str, Any]) -> Experiment:
 def finished(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
     """The results of a recipe, as `layerkeep run` writes them."""
     recipe = load_recipe(ROOT / "recipes" / "reduced" / f"{name}.toml", overrides)
-    path = _place(recipe.model_dump(mode="json"), ".json")
+    path = _place(recipe, ".json")
     with FileLock(f"{path}.lock"):
         if not path.exists():
             experiment = after_first_task(name, overrides)
@@ -47,6 +48,7 @@ def finished(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
     return json.loads(path.read_text())
 
 
-def _place(settings: dict[str, Any], suffix: str) -> Path:
+def _place(recipe: Recipe, suffix: str) -> Path:
     KEPT.mkdir(parents=True, exist_ok=True)
+    settings = recipe.model_dump(mode="json", exclude_defaults=True)
     return KEPT / (hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16] + suffix)
