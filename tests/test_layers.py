@@ -4,6 +4,7 @@ from torch import nn
 
 from layerkeep.errors import LayerkeepError
 from layerkeep.layers import GRANULARITIES, extend_layers, find_layers
+from layerkeep.models.small_networks import medium_cnn, mlp, small_cnn
 
 
 class Block(nn.Module):
@@ -132,3 +133,40 @@ def test_a_grown_and_unfrozen_model_keeps_its_known_layers():
     ]
     assert "first.adapters.1.0.weight" in grown[1].parameters
     assert extend_layers(grown, known) == grown
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one, self.two = nn.Linear(4, 4), nn.Linear(4, 4)
+
+
+def two_linears():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("network", [mlp, small_cnn, medium_cnn])
+@pytest.mark.parametrize("heads", [1, 2, 3])
+def test_the_built_in_networks_have_the_same_trunk_under_any_number_of_heads(network, heads):
+    model = network((1, 8, 8), [2] * heads)
+    trunk = [f"backbone.{name}" for name, module in model.backbone.named_children() if [*module.parameters()]]
+    expected = [(name, depth) for depth, name in enumerate(trunk, 1)]
+    expected += [(f"heads.{index}", len(trunk) + 1) for index in range(heads)]
+    for run in (None, lambda: model(torch.zeros(1, 1, 8, 8), [0])):
+        assert [(layer.name, layer.depth) for layer in find_layers(model, run=run)] == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "heads"),
+    [
+        (two_linears, lambda: {"exits": nn.ModuleList(two_linears())}),
+        (two_linears, lambda: {"classifier": two_linears()}),
+        (Pair, lambda: {"head": Pair()}),
+        (Pair, lambda: {"heads": nn.ModuleList([Pair(), Pair()])}),
+        (Pair, lambda: {"head_a": two_linears(), "head_b": two_linears()}),
+    ],
+)
+def test_heads_that_look_like_the_body_or_each_other_do_not_make_a_block_of_it(body, heads):
+    model = nn.ModuleDict({"body": body(), **heads()})
+    expected = [f"body.{name}" for name, _ in model.body.named_children()]
+    assert [layer.name for layer in find_layers(model)][:2] == expected

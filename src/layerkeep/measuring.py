@@ -1,5 +1,6 @@
 """The conditions under which a model is measured, whatever the caller's own are."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,10 +9,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+# Larger buffers are tables or quantised weights, which a forward pass only reads.
+_LARGEST_RESTORED_BUFFER = 2**16
+
 
 @contextmanager
 def measuring(model: nn.Module) -> Iterator[None]:
-    """Eval mode, with gradients and without autocast. Modes and random state come back afterwards."""
+    """Eval mode, with gradients and without autocast. Modes, buffers and random state come back."""
     modes = [(module, module.training) for module in model.modules()]
     devices = {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
     with ExitStack() as stack:
@@ -22,15 +26,39 @@ def measuring(model: nn.Module) -> Iterator[None]:
         for device in devices:
             stack.enter_context(torch.random.fork_rng(devices=[device], device_type=device.type))
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if any(type(module).__name__ == "OptimizedModule" for module in model.modules()):
+        if "torch._dynamo" in sys.modules:
+            # The model, a part of it or forward= may be compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_reentrant_checkpoints())
+        stack.enter_context(_restoring_buffers(model))
         try:
             model.eval()
             yield
         finally:
             for module, training in modes:
+                # A module's own train() may do more than set the flag, such as unmerge an adapter.
+                if training and type(module).train is not nn.Module.train:
+                    module.train()
                 module.training = training
+
+
+@contextmanager
+def _restoring_buffers(model: nn.Module) -> Iterator[None]:
+    """Counters and quantisation observers move in eval mode too."""
+    copies = [
+        (buffer, buffer.detach().clone())
+        for buffer in model.buffers()
+        if type(buffer) is torch.Tensor
+        and buffer.layout == torch.strided
+        and not buffer.is_meta
+        and buffer.numel() <= _LARGEST_RESTORED_BUFFER
+    ]
+    try:
+        yield
+    finally:
+        for buffer, before in copies:
+            if buffer.shape == before.shape and not torch.equal(buffer, before):
+                buffer.data.copy_(before)
 
 
 @contextmanager
@@ -43,7 +71,7 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
     def run_directly(function: Callable[..., Any], _preserve_rng: bool, *arguments: Any) -> Any:
         return function(*arguments)
 
-    CheckpointFunction.apply = staticmethod(run_directly)  # type: ignore[method-assign,assignment]
+    CheckpointFunction.apply = staticmethod(run_directly)
     try:
         yield
     finally:

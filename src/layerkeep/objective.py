@@ -48,7 +48,7 @@ class Objective:
         self.model = unwrap(model)
         self.likelihood = likelihood
         """As given, or as inferred at the first prediction that needs it."""
-        self._forward, self._loss = forward, loss
+        self._forward, self._loss, self._is_likelihood_given = forward, loss, likelihood is not None
         self._declared = _declared_likelihood(self.model)
         self._has_unbounded_targets = False
 
@@ -74,6 +74,11 @@ class Objective:
             with contextlib.suppress(LayerkeepError):
                 self._name_likelihood(self.predict(batch))
         return self.likelihood is not None
+
+    @property
+    def is_likelihood_optional(self) -> bool:
+        """With a custom loss and no word on the likelihood, the targets can mean anything."""
+        return self._loss is not None and not self._is_likelihood_given
 
     @property
     def family(self) -> Family:

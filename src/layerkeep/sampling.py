@@ -1,10 +1,12 @@
 """Drawing one fixed, uniform, seeded sample from any iterable of batches."""
 
 import hashlib
+import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -86,10 +88,12 @@ def draw(data: Iterable[Batch], samples: int | None, seed: int, distributed: boo
     """
     ranks = Ranks.current() if distributed else Ranks()
     store = BatchStore()
-    with ranks.together(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+    with ranks.together(), torch.inference_mode(False), _own_random_state():
         _check_arguments(data, samples, seed)
         # A shuffling or augmenting loader then gives the same samples for the same seed.
-        torch.default_generator.manual_seed(int(seed))
+        torch.default_generator.manual_seed(int(seed) % 2**64)
+        np.random.seed(int(seed) % 2**32)
+        random.seed(int(seed))
         lottery = _Lottery(samples, int(seed))
         fragments = [
             _Fragment(store.put(chunk.batch), chunk.indices, signature(chunk.batch))
@@ -101,6 +105,18 @@ def draw(data: Iterable[Batch], samples: int | None, seed: int, distributed: boo
             )
     sample = Sample(Ranks(), store, fragments, lottery.largest_batch, lottery.winners())
     return sample if ranks.size == 1 else _divide(sample, lottery, ranks)
+
+
+@contextmanager
+def _own_random_state() -> Iterator[None]:
+    """Loaders draw from the global generators of torch, NumPy and Python alike."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 class _Lottery:
@@ -127,8 +143,9 @@ class _Lottery:
 
 
 def _candidates(data: Iterable[Batch], lottery: _Lottery) -> Iterator[Chunk]:
-    if type(data) is DataLoader and data.batch_sampler and not isinstance(data.dataset, IterableDataset):
-        yield from _load_winners_only(data, lottery)
+    has_keys = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+    if has_keys and type(data) is DataLoader and data.batch_sampler is not None:
+        yield from _load_winners_only(data, data.batch_sampler, lottery)
         return
     for batch in data:
         rows, indices = lottery.enter(batch_size(batch))
@@ -136,9 +153,11 @@ def _candidates(data: Iterable[Batch], lottery: _Lottery) -> Iterator[Chunk]:
             yield Chunk(take_rows(batch, rows), indices)
 
 
-def _load_winners_only(loader: DataLoader[Batch], lottery: _Lottery) -> Iterator[Chunk]:
+def _load_winners_only(
+    loader: DataLoader[Batch], batch_sampler: Iterable[list[Any]], lottery: _Lottery
+) -> Iterator[Chunk]:
     keys = []
-    for batch_keys in loader.batch_sampler or ():
+    for batch_keys in batch_sampler:
         lottery.enter(len(batch_keys))
         keys.extend(batch_keys)
     winners, step = np.sort(lottery.winners()), max(lottery.largest_batch, 1)

@@ -118,7 +118,10 @@ def layer_weights(
             case _:
                 return schedule.get(layer.name, 1.0)
 
-    weights = {layer.name: weight(layer) for layer in layers}
+    try:
+        weights = {layer.name: weight(layer) for layer in layers}
+    except OverflowError as error:
+        raise LayerkeepError(f"{schedule} gives a layer an infinite weight. Choose a milder one.") from error
     if isinstance(schedule, Mapping):
         for name in schedule:
             if name not in weights:

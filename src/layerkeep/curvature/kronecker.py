@@ -127,7 +127,7 @@ def _find_bases(
     rank: int,
     known: Mapping[str, BlockCurvature],
 ) -> dict[Block, Eigenbasis]:
-    """The eigenvectors of each block's two partial traces, Σ X Xᵀ and Σ Xᵀ X over the samples' gradients X."""
+    """The eigenvectors of each block's two partial traces, Σ X Xᵀ and Σ Xᵀ X over sample gradients X."""
     factors: dict[Block, tuple[Factor, Factor]] = {}
 
     def factors_of(block: Block) -> tuple[Factor, Factor]:

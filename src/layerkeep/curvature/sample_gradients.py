@@ -156,8 +156,8 @@ def _key(tap: Tap) -> _TapKey:
 
 def _arrange(rows: Tensor, size: int, order: Order | None) -> Tensor:
     if order == "by position":
-        return rows.unflatten(0, (-1, size)).transpose(0, 1)
-    return rows.unflatten(0, (size, -1))
+        return torch.unflatten(rows, 0, (-1, size)).transpose(0, 1)
+    return torch.unflatten(rows, 0, (size, -1))
 
 
 def _matching_order(tap: Tap, plain: Tensor, scaled: Tensor, scales: Tensor) -> Order | None:

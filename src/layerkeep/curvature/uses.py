@@ -192,7 +192,7 @@ class MatrixUse:
         kernel, groups = self.weight_shape[2:], self.matrix.groups
         # With channels last, each patch is copied in long runs.
         padding = [0, 0, *(side for sides in reversed(window.padding) for side in sides)]
-        patches = F.pad(inputs.movedim(2, -1), padding).contiguous().unflatten(-1, (groups, -1))
+        patches: Tensor = F.pad(inputs.movedim(2, -1), padding).contiguous().unflatten(-1, (groups, -1))
         for axis, (size, stride, dilation) in enumerate(
             zip(kernel, window.stride, window.dilation, strict=True), start=2
         ):

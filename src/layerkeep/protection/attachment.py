@@ -1,5 +1,6 @@
 """Protecting every step of an optimizer."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
@@ -11,6 +12,7 @@ from layerkeep.errors import LayerkeepError
 from layerkeep.protection.binding import some
 from layerkeep.protection.budget import within_budget
 from layerkeep.protection.forecast import forecast_drift
+from layerkeep.protection.outside_changes import OutsideChanges
 from layerkeep.protection.paths import PathStep
 from layerkeep.protection.protector import Protector
 from layerkeep.protection.pull import Pull, Solver
@@ -41,7 +43,7 @@ class Attachment:
         self._protector, self._optimizer = protector, innermost(optimizer)
         self._is_implicit = has_known_step_size(self._optimizer)
         self._path_step: PathStep | None = None
-        self._versions: dict[str, tuple[Tensor, int]] = {}
+        self._outside = OutsideChanges()
         self.check(protector.settings)
         if not self._held(protector.parameters()):
             raise LayerkeepError(
@@ -62,6 +64,8 @@ class Attachment:
     def before_update(self, gradient_scale: Tensor | float) -> Tensor | None:
         protector = self._protector
         self._notice_outside_changes()
+        if protector.settings.budget is not None:
+            protector.warn_of_unseen_drift()
         if protector.settings.importance in FROM_STEPS:
             with torch.no_grad():
                 self._path_step = PathStep(self._held(protector.parameters()), gradient_scale)
@@ -69,45 +73,80 @@ class Attachment:
 
     def after_update(self) -> None:
         protector = self._protector
+        parameters = protector.parameters_to_protect()
         if self._is_implicit:
-            parameters = protector.parameters_to_protect()
             with _plain_arithmetic(parameters):
                 pull = self._pull(parameters)
                 if pull.after_step(protector.settings.strength):
                     self._settle(pull, parameters)
-            self._versions = {
-                name: (parameters[name], _version(parameters[name]))
-                for name in protector.progress.of_kind("solution")
-            }
         if self._path_step:
             with torch.no_grad():
                 self._path_step.finish(protector.settings.importance, protector.progress)
             self._path_step = None
+        self._outside.watch(parameters)
 
-    def settle(self) -> None:
-        """Apply now the update that would wait for later steps."""
-        if self._is_implicit and self._protector.progress.rates:
-            self._notice_outside_changes()
-            parameters = self._protector.parameters()
-            with _plain_arithmetic(parameters):
-                self._settle(self._pull(parameters), parameters)
+    @contextmanager
+    def settled(self) -> Iterator[None]:
+        """Apply the update that is still due, and take it back if the block fails."""
+        protector = self._protector
+        if not protector.progress.rates:
+            yield
+            return
+        self._spare_loaded_weights()
+        progress, parameters = copy.deepcopy(protector.progress), protector.parameters()
+        weights = {name: parameters[name].detach().clone() for name in progress.rates}
+        try:
+            self._settle_now()
+            yield
+        except BaseException:
+            protector.progress = progress
+            for name, before in weights.items():
+                parameters[name].detach().copy_(before)
+            raise
+        finally:
+            self._outside.watch(parameters)
+
+    def trust_weights(self) -> None:
+        """A state was loaded, and the weights that belong to it may be loaded before or after."""
+        self._outside = OutsideChanges()
 
     def remove(self) -> None:
         if not self.is_active:
             return
         self.is_active = False
         self._unhook()
-        self.settle()
+        self._spare_loaded_weights()
+        self._settle_now()
         # The next optimizer has other step sizes.
         for kind in ("force", "solution"):
             self._protector.progress.of_kind(kind).clear()
 
     def _notice_outside_changes(self) -> None:
-        """Weights that were loaded since the last step must not be drawn back to the last solution."""
-        for name, (parameter, version) in self._versions.items():
-            if _version(parameter) != version:
-                self._protector.progress.of_kind("solution").pop(name, None)
-        self._versions = {}
+        protector = self._protector
+        for name in self._outside.count_step():
+            # Weights that were loaded must not be drawn back to the last solution.
+            protector.progress.of_kind("solution").pop(name, None)
+        if moving := self._outside.at_every_step():
+            held = self._held(moving)
+            protected = (name for term in protector.memory.terms for name in term.names)
+            if names := [name for name in protected if name in moving and name not in held]:
+                protector.binding.warn_once(
+                    f"{some(names)}: trained outside the attached optimizer, so unprotected. "
+                    "With several optimizers, add keeper.penalty() to the loss in place of attach()."
+                )
+
+    def _spare_loaded_weights(self) -> None:
+        """The update that is due belongs to the weights that were replaced, say by the best epoch's."""
+        progress = self._protector.progress
+        for name in self._outside.since_last_step():
+            progress.rates.pop(name, None)
+            progress.of_kind("solution").pop(name, None)
+
+    def _settle_now(self) -> None:
+        if self._is_implicit and self._protector.progress.rates:
+            parameters = self._protector.parameters()
+            with _plain_arithmetic(parameters):
+                self._settle(self._pull(parameters), parameters)
 
     def _pull(self, parameters: Mapping[str, Tensor]) -> Pull:
         protector, sizes = self._protector, step_sizes(self._optimizer)
@@ -155,11 +194,6 @@ class Attachment:
         return {name: parameter for name, parameter in parameters.items() if id(parameter) in ids}
 
 
-def _version(tensor: Tensor) -> int:
-    """Torch's count of the changes in place. Without it, outside changes count as the optimizer's."""
-    return getattr(tensor, "_version", 0)
-
-
 @contextmanager
 def _plain_arithmetic(parameters: Mapping[str, Tensor]) -> Iterator[None]:
     with torch.no_grad(), torch.autocast(next(iter(parameters.values())).device.type, enabled=False):
@@ -170,6 +204,6 @@ def _refuse_half_precision(parameters: Mapping[str, Tensor]) -> None:
     halves = [name for name, value in parameters.items() if value.requires_grad and value.dtype.itemsize < 4]
     if halves:
         raise LayerkeepError(
-            f"{some(halves)}: stored as {parameters[halves[0]].dtype}, where small pulls round away to nothing. "
+            f"{some(halves)}: stored as {parameters[halves[0]].dtype}, where small pulls round away. "
             "Keep trainable weights in float32 and use autocast, or add keeper.penalty() to the loss."
         )

@@ -47,6 +47,7 @@ class StatisticsLock:
         for module in self._hooks.keys() - wanted:
             for hook in self._hooks.pop(module):
                 hook.remove()
+            vars(module).pop(_MODES, None)
         for module in wanted - self._hooks.keys():
             self._hooks[module] = [
                 module.register_forward_pre_hook(_enter_eval),

@@ -1,7 +1,8 @@
 """Finding the protected parameters in a model that may have grown, moved or been wrapped."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ class Binding:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._last_seen: dict[str, nn.Parameter] = {}
+        self._wrapped: tuple[str, ...] = ()
         self._warned: set[str] = set()
 
     def parameters(self, memory: Memory) -> dict[str, nn.Parameter]:
@@ -34,7 +36,32 @@ class Binding:
             _check_shapes(term, parameters)
             term.follow(parameters[term.names[0]])
         self._last_seen = parameters
+        self._wrapped = tuple({name.rpartition(".")[0] + "." for name in missing})
         return parameters
+
+    def grown_shapes(self, memory: Memory) -> dict[str, tuple[int, ...]]:
+        """The shapes of the parameters that have outgrown their terms. Never fails, so that saving cannot."""
+        with suppress(LayerkeepError):
+            self.parameters(memory)
+        return {
+            name: tuple(self._last_seen[name].shape)
+            for term in memory.terms
+            for name, shape in zip(term.names, term.shapes, strict=True)
+            if name in self._last_seen and self._last_seen[name].shape != shape
+        }
+
+    def check_loaded(self, memory: Memory, grown: Mapping[str, Sequence[int]]) -> None:
+        """Since the save, a head may have gained outputs. A layer with more inputs is another model's."""
+        parameters = self.parameters(memory)
+        for term in memory.terms:
+            for name, shape in zip(term.names, term.shapes, strict=True):
+                saved, new = tuple(grown.get(name, shape)), tuple(parameters[name].shape)
+                inputs = slice(-1) if term.block and term.block.matrix.transposed else slice(1, None)
+                if any(now > then for now, then in zip(new[inputs], saved[inputs], strict=False)):
+                    raise LayerkeepError(
+                        f"The parameter {name!r} has shape {new}, but the state was saved for shape {saved}. "
+                        "Use the model that the state was made for. To widen it, load the state first."
+                    )
 
     def warn_of_gaps(self, memory: Memory, parameters: Mapping[str, Tensor]) -> None:
         unfrozen = [name for name in memory.frozen if name in parameters and parameters[name].requires_grad]
@@ -43,6 +70,14 @@ class Binding:
                 f"{some(unfrozen)}: frozen at consolidation and trainable now, so unprotected. "
                 "Freeze them again, or unfreeze them before consolidate()."
             )
+        if self._wrapped:
+            known = {name for layer in memory.layers for name in layer.parameters}
+            added = [name for name, value in parameters.items() if value.requires_grad and name not in known]
+            if adapters := [name for name in added if name.startswith(self._wrapped)]:
+                self.warn_once(
+                    f"{some(adapters)}: added to protected layers since the last consolidation, so "
+                    "unprotected and unseen by the forecast. Consolidate the old data with them in place."
+                )
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -1,7 +1,7 @@
 """From a finished task to the memory that includes it. Nothing here changes the old memory or the model."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerkeep.curvature import fisher
 from layerkeep.curvature.kronecker import BlockCurvature, measure_blocks, random_signs
+from layerkeep.curvature.precision import full_precision
 from layerkeep.curvature.sensitivity import top_eigenvalues
 from layerkeep.errors import LayerkeepError
 from layerkeep.layers import Layer, extend_layers, find_layers
@@ -41,7 +42,10 @@ class Consolidation:
     def run(self) -> Memory:
         settings, old = self.protector.settings, self.protector.memory
         parameters = self.protector.parameters()
-        layers, batchnorms, reached = self._survey(parameters)
+        # What was trained in this task has a path, also if it has been frozen since.
+        trained = self.protector.progress.tensors.get("path", {})
+        with _trainable(value for name, value in parameters.items() if name in trained):
+            layers, batchnorms, reached = self._survey(parameters)
         layer_weights(settings.schedule, layers)
         memory = replace(old, layers=layers, batchnorms=sorted({*old.batchnorms, *batchnorms}))
 
@@ -58,7 +62,7 @@ class Consolidation:
         for term in terms:
             fisher.refuse_overflow(term.names[0], term.anchor)
         if settings.importance in CURVATURES and self.sample:
-            factor = drift_factor(self.objective, self.sample, terms, parameters, self.task.seed)
+            factor = self._drift_factor(self.sample, terms, parameters)
             if factor is not None:
                 newest = 1 / (len(old.tasks) + 1)
                 memory = replace(memory, drift_factor=old.drift_factor ** (1 - newest) * factor**newest)
@@ -79,19 +83,15 @@ class Consolidation:
     def _survey(self, parameters: Mapping[str, Tensor]) -> tuple[list[Layer], set[str], set[str]]:
         """The layers, and the BatchNorm layers and parameters that the task uses."""
         model, sample = self.objective.model, self.sample
-        spec, known = self.protector.settings.layers, self.protector.memory.layers
         trainable = {name: value for name, value in parameters.items() if value.requires_grad}
         if sample is None:
-            found, used, reached = (
-                find_layers(model, spec),
-                set(batchnorm.with_running_statistics(model)),
-                set(trainable),
-            )
+            found = self._find_layers(None)
+            used, reached = set(batchnorm.with_running_statistics(model)), set(trainable)
         else:
             with sample.ranks.together(), batchnorm.recording_use(model) as used:
                 first = next(iter(sample))
                 few = first.take(range(min(2, len(first.indices)))).batch
-                found = find_layers(model, spec, lambda: self.objective.predict(few))
+                found = self._find_layers(lambda: self.objective.predict(few))
                 reached = (
                     self._reached(few, trainable) if self.protector.settings.importance == "l2" else set()
                 )
@@ -102,7 +102,28 @@ class Consolidation:
         found = [
             replace(layer, parameters=tuple(names[name] for name in layer.parameters)) for layer in found
         ]
-        return extend_layers(known, found), used, reached
+        return extend_layers(self.protector.memory.layers, found), used, reached
+
+    def _find_layers(self, run: Callable[[], object] | None) -> list[Layer]:
+        spec = self.protector.settings.layers
+        try:
+            return find_layers(self.objective.model, spec, run)
+        except LayerkeepError:
+            if isinstance(spec, str) or not self.protector.memory.layers:
+                raise
+        # The patterns fitted before the model grew. What they did not foresee is placed automatically.
+        return find_layers(self.objective.model, "block", run)
+
+    def _drift_factor(
+        self, sample: Sample, terms: Sequence[Term], parameters: Mapping[str, Tensor]
+    ) -> float | None:
+        try:
+            return drift_factor(self.objective, sample, terms, parameters, self.task.seed)
+        except LayerkeepError:
+            if not self.objective.is_likelihood_optional:
+                raise
+        self.objective.likelihood = None
+        return None
 
     def _reached(self, batch: object, trainable: Mapping[str, Tensor]) -> set[str]:
         outputs = self.objective.predict(batch).outputs
@@ -137,7 +158,10 @@ class Consolidation:
     ) -> list[Term]:
         old = self.protector.memory.terms
         owners = {name: layer.name for layer in layers for name in layer.parameters}
-        with _whole_blocks_trainable(old, parameters):
+        # A block is measured whole, also when its weight or its bias has been frozen since.
+        members = [[parameters[name] for name in term.names] for term in old]
+        in_use = [parts for parts in members if any(part.requires_grad for part in parts)]
+        with _trainable(part for parts in in_use for part in parts):
             blocks, diagonals = measure_blocks(
                 self.objective,
                 sample,
@@ -193,12 +217,12 @@ class Consolidation:
             if (own := tuple(names[name] for name in layer.parameters if name in names))
         ]
         stop = _CALIBRATION_BATCHES * _CALIBRATION_BATCH_SIZE
-        measurements = [
-            top_eigenvalues(
-                self.objective, self.sample.part(start, stop, _CALIBRATION_BATCHES), present, self.task.seed
-            )
+        parts = [
+            self.sample.part(start, stop, _CALIBRATION_BATCHES)
             for start in range(min(_CALIBRATION_BATCHES, self.sample.size))
         ]
+        with full_precision(self.objective.model):
+            measurements = [top_eigenvalues(self.objective, part, present, self.task.seed) for part in parts]
         means = {
             layer.name: statistics.fmean(found[layer.name] for found in measurements) for layer in present
         }
@@ -220,16 +244,8 @@ def _diagonal_terms(values: Mapping[str, Tensor], parameters: Mapping[str, Tenso
 
 
 @contextmanager
-def _whole_blocks_trainable(terms: Sequence[Term], parameters: Mapping[str, Tensor]) -> Iterator[None]:
-    """A block is measured whole, also when its weight or its bias has been frozen since."""
-    members = [[parameters[name] for name in term.names] for term in terms]
-    frozen = [
-        part
-        for parts in members
-        if any(part.requires_grad for part in parts)
-        for part in parts
-        if not part.requires_grad
-    ]
+def _trainable(parameters: Iterable[Tensor]) -> Iterator[None]:
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     try:
         for parameter in frozen:
             parameter.requires_grad_(True)

@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Self
 
@@ -117,8 +117,9 @@ class Keeper:
         memory = self._protector.memory
         if isinstance(schedule, Measured) and memory.tasks and memory.relative_eigenvalues is None:
             raise LayerkeepError(
-                "Measured needs the layers' eigenvalues, which were not measured while the old data was here. "
-                "To keep that choice open, consolidate with schedule=Measured(0), which weighs all layers alike."
+                "Measured needs the layers' eigenvalues, which were not measured while the old data was "
+                "here. To keep that choice open, consolidate with schedule=Measured(0), which weighs all "
+                "layers alike."
             )
         self._change(replace(self._protector.settings, schedule=schedule))
 
@@ -154,7 +155,8 @@ class Keeper:
         _check_consolidation(protector.settings, data, loss, exact)
         model = protector.binding.model
         objective = Objective(model, forward, likelihood, loss)
-        with self._settled(), measuring(model):
+        attachment = self._active_attachment()
+        with attachment.settled() if attachment else nullcontext(), measuring(model):
             sample = None if data is None else draw(data, samples, seed, distributed)
             if sample:
                 objective.survey(chunk.batch for chunk in sample)
@@ -190,16 +192,12 @@ class Keeper:
         return protector.penalty(protector.parameters_to_protect(), self.strength)
 
     def forecast(self) -> Forecast:
-        """How far the old tasks' predictions have drifted since the last consolidation, without their data."""
+        """How far the old tasks' predictions have drifted since the last consolidation. Needs no data."""
         protector = self._protector
         protector.settings.require_curvature("The forecast")
         if not protector.memory.tasks:
             raise LayerkeepError("There is no old task to forecast for. Call consolidate(data) first.")
-        if protector.settings.batchnorm == "update" and protector.memory.batchnorms:
-            protector.binding.warn_once(
-                "With batchnorm='update' the BatchNorm statistics move, and the forecast cannot see the "
-                "drift that causes. Use batchnorm='freeze' for a forecast that covers it."
-            )
+        protector.warn_of_unseen_drift()
         parameters = protector.parameters()
         protector.binding.warn_of_gaps(protector.memory, parameters)
         return forecast_drift(protector.memory, parameters)
@@ -207,7 +205,8 @@ class Keeper:
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of the whole state, settings included, as a flat mapping of CPU tensors."""
         protector = self._protector
-        return state_file.seal(*state.encode(protector.settings, protector.memory, protector.progress))
+        grown = protector.binding.grown_shapes(protector.memory)
+        return state_file.seal(*state.encode(protector.settings, protector.memory, protector.progress, grown))
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace the whole state, settings included, after checking it against the model."""
@@ -236,7 +235,10 @@ class Keeper:
         amount = (
             f"strength={settings.strength:g}" if settings.budget is None else f"budget={settings.budget:g}"
         )
-        return f"Keeper(importance={settings.importance!r}, {amount}, schedule={settings.schedule}, tasks={self.tasks})"
+        return (
+            f"Keeper(importance={settings.importance!r}, {amount}, "
+            f"schedule={settings.schedule}, tasks={self.tasks})"
+        )
 
     def _open(self) -> Protector:
         if self._is_closed:
@@ -264,9 +266,12 @@ class Keeper:
         self._adopt(settings, self._protector.memory, self._protector.progress)
 
     def _restore(self, sealed: Mapping[str, Tensor], source: str) -> None:
-        settings, memory, progress = state.decode(*state_file.unseal(sealed, source))
-        self._open().binding.parameters(memory)
+        document, tensors = state_file.unseal(sealed, source)
+        settings, memory, progress = state.decode(document, tensors)
+        self._open().binding.check_loaded(memory, document.get("grown", {}))
         self._adopt(settings, memory, progress)
+        if self._attachment:
+            self._attachment.trust_weights()
         self._hold_statistics()
 
     def _adopt(self, settings: Settings, memory: Memory, progress: Progress) -> None:
@@ -278,24 +283,6 @@ class Keeper:
         protector = self._protector
         names = protector.memory.batchnorms if protector.settings.batchnorm == "freeze" else []
         self._statistics.hold(protector.binding.model, names)
-
-    @contextmanager
-    def _settled(self) -> Iterator[None]:
-        """Apply an update that is still due, and take it back if the block fails."""
-        protector, attachment = self._protector, self._active_attachment()
-        if attachment is None or not protector.progress.rates:
-            yield
-            return
-        progress, parameters = copy.deepcopy(protector.progress), protector.parameters()
-        weights = {name: parameters[name].detach().clone() for name in progress.rates}
-        try:
-            attachment.settle()
-            yield
-        except BaseException:
-            protector.progress = progress
-            for name, before in weights.items():
-                parameters[name].detach().copy_(before)
-            raise
 
 
 def _check_consolidation(settings: Settings, data: object, loss: Loss | None, exact: bool) -> None:

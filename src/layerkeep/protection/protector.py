@@ -43,6 +43,13 @@ class Protector:
         self.binding.warn_of_gaps(self.memory, parameters)
         return parameters
 
+    def warn_of_unseen_drift(self) -> None:
+        if self.settings.batchnorm == "update" and self.memory.batchnorms:
+            self.binding.warn_once(
+                "With batchnorm='update' the BatchNorm statistics move, and neither the forecast nor a "
+                "budget can see the drift that causes. Use batchnorm='freeze' to have it covered."
+            )
+
     def penalty(self, parameters: Mapping[str, Tensor], strength: float) -> Tensor:
         first = next(iter(parameters.values()))
         total = first.new_zeros((), dtype=working_dtype(first.dtype), requires_grad=torch.is_grad_enabled())

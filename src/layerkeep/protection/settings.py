@@ -1,6 +1,6 @@
 """A Keeper's arguments, checked and with their defaults resolved."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -60,6 +60,8 @@ class Settings:
             self._check_budget()
         if self.importance == "rwalk" and (self.decay != 1 or self.anchor != "last"):
             raise LayerkeepError("RWalk averages the tasks in its own way. Leave out decay and anchor.")
+        if self.importance == "l2" and self.decay != 1 and self.anchor == "last":
+            raise LayerkeepError("L2 around the last anchor has nothing to decay. Leave out decay.")
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
 
@@ -88,10 +90,18 @@ class Settings:
 
 def _checked_layers(layers: LayerSpec) -> LayerSpec:
     if isinstance(layers, Mapping):
-        return {
-            name: [patterns] if isinstance(patterns, str) else list(patterns)
-            for name, patterns in layers.items()
-        }
+        return {name: _checked_patterns(name, patterns) for name, patterns in layers.items()}
     if layers not in GRANULARITIES:
         raise unknown_choice("layer granularity", layers, GRANULARITIES)
     return layers
+
+
+def _checked_patterns(name: object, patterns: object) -> list[str]:
+    listed = (
+        list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
+    )
+    if not isinstance(name, str) or not all(isinstance(pattern, str) for pattern in listed):
+        raise LayerkeepError(
+            f"The layer {name!r} is not given by names. Write layers={{'head': ['fc', 'classifier.*']}}."
+        )
+    return [str(pattern) for pattern in listed]

@@ -1,6 +1,6 @@
 """A Keeper's state as a document and named tensors. docs/state-format.md describes both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +17,7 @@ from layerkeep.protection.terms import Term
 
 
 def encode(
-    settings: Settings, memory: Memory, progress: Progress
+    settings: Settings, memory: Memory, progress: Progress, grown: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {f"path_score/{name}": score for name, score in memory.path_scores.items()}
     for term in memory.terms:
@@ -51,7 +51,7 @@ def encode(
             "rates": progress.rates,
         },
     }
-    return document, tensors
+    return document | ({"grown": grown} if grown else {}), tensors
 
 
 def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Settings, Memory, Progress]:

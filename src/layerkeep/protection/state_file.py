@@ -46,7 +46,8 @@ def unseal(state: Mapping[str, Tensor], source: str) -> tuple[dict[str, Any], di
         raise damaged from error
     if version > FORMAT:
         raise LayerkeepError(
-            f"{source} has format {version}, newer than the {FORMAT} that this layerkeep reads. Upgrade layerkeep."
+            f"{source} has format {version}, newer than the {FORMAT} that this layerkeep reads. "
+            "Upgrade layerkeep."
         )
     if not all(isinstance(tensor, Tensor) for tensor in state.values()):
         raise damaged
