@@ -170,3 +170,8 @@ def test_heads_that_look_like_the_body_or_each_other_do_not_make_a_block_of_it(b
     model = nn.ModuleDict({"body": body(), **heads()})
     expected = [f"body.{name}" for name, _ in model.body.named_children()]
     assert [layer.name for layer in find_layers(model)][:2] == expected
+
+
+def test_heads_of_several_modules_stay_whole_and_share_the_last_depth():
+    model = nn.ModuleDict({"body": Pair(), "head_a": two_linears(), "head_b": two_linears()})
+    assert [(layer.name, layer.depth) for layer in find_layers(model)][2:] == [("head_a", 3), ("head_b", 3)]

@@ -41,6 +41,10 @@ class Node:
         return isinstance(self.module, nn.ModuleList | nn.ModuleDict)
 
     @property
+    def is_named_head(self) -> bool:
+        return bool(_HEAD_NAME.search(self.name))
+
+    @property
     def is_atom(self) -> bool:
         """Whether it acts as one operation, though adapters or parametrizations give it children."""
         wraps = any(
@@ -52,7 +56,7 @@ class Node:
     def kind(self) -> object:
         """What two modules share if one repeats the other."""
         if type(self.module) in _CONTAINERS:
-            return tuple(child.kind for child in self.children)
+            return (type(self.module), *(child.kind for child in self.children))
         return type(self.module)
 
     @property
@@ -108,17 +112,18 @@ def find_units(root: Node) -> list[Unit]:
     """The units in order of registration, with the heads that their names give away marked."""
     if root.is_atom:
         return [Unit(type(root.module).__name__.lower(), root.parameters(), root)]
-    repeats = Counter(node.kind for node in root.walk() if node.matrices > 1)
+    repeats = Counter(node.kind for node in _trunk(root) if node.matrices > 1)
 
     def cut(node: Node) -> Iterator[Unit]:
         yield from (Unit(name, [name]) for name in node.own)
+        has_several_heads = sum(child.is_named_head for child in node.children) > 1
         for child in node.children:
-            is_head = bool(_HEAD_NAME.search(child.name))
+            is_head = child.is_named_head
             if is_head and _holds_alternatives(child):
                 yield from cut_heads(child)
             elif child.is_atom or (child.matrices <= 1 and not child.is_container):
                 yield Unit(child.path, child.parameters(), child, is_head=is_head)
-            elif is_head and not child.is_container and not _holds_stack(child):
+            elif is_head and (has_several_heads or not child.is_container) and not _holds_stack(child):
                 yield Unit(child.path, child.parameters(), child, is_head=True)
             elif _is_block(child, repeats):
                 yield Unit(child.path, child.parameters(), child, is_block=True)
@@ -149,6 +154,14 @@ def stage_of(block: Node) -> str:
     return stack.path
 
 
+def _trunk(node: Node) -> Iterator[Node]:
+    """All but the heads: a head that looks like the body, or like another head, repeats no block."""
+    yield node
+    for child in node.children:
+        if not child.is_named_head:
+            yield from _trunk(child)
+
+
 def _holds_alternatives(node: Node) -> bool:
     return not node.is_atom and (node.is_choice or any(child.is_choice for child in node.children))
 
@@ -177,11 +190,13 @@ def _is_block(node: Node, repeats: Counter[object]) -> bool:
         return True
     if _holds_stack(node):
         return False
-    siblings = Counter(child.kind for child in node.parent.children if child.matrices > 1)
+    siblings = Counter(
+        child.kind for child in node.parent.children if child.matrices > 1 and not child.is_named_head
+    )
     if type(node.module) is nn.Sequential:
         return siblings[node.kind] > 1
     if repeats[node.kind] > 1 or _BLOCK_CLASS.search(type(node.module).__name__):
         return True
     if len(node.parent.children) == 1 and node.parent.parent and node.parent.parent.is_container:
         return node.parent.is_container  # a stage of one block
-    return max(siblings.values()) > 1  # the odd one out in a row of blocks, as in Inception
+    return max(siblings.values(), default=0) > 1  # the odd one out in a row of blocks, as in Inception
