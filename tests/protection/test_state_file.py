@@ -102,6 +102,41 @@ def test_a_flipped_bit_anywhere_in_the_data_is_noticed(path):
             lk.Keeper.load(path, model)
 
 
+def test_a_changed_type_in_the_header_is_noticed(path):
+    path.write_bytes(path.read_bytes().replace(b'"F64"', b'"I64"', 1))
+    with pytest.raises(lk.LayerkeepError, match=r"damaged.*int64"):
+        lk.Keeper.load(path, perceptron())
+
+
+def without_one_key(part):
+    """Every copy of a JSON value that lacks one key, at any depth."""
+    if isinstance(part, dict):
+        for key, value in part.items():
+            yield {other: part[other] for other in part if other != key}
+            yield from (part | {key: smaller} for smaller in without_one_key(value))
+    elif isinstance(part, list) and part:
+        yield from ([smaller, *part[1:]] for smaller in without_one_key(part[0]))
+
+
+@both_forms
+def test_a_state_with_a_right_checksum_and_a_wrong_part_is_refused(importance):
+    keeper = consolidated(perceptron(), importance=importance, schedule=lk.Geometric(2))
+    before = keeper.state_dict()
+    document, tensors = state_file.unseal(before, "")
+    del document["format"]
+    documents = [*without_one_key(document)]
+    documents += [document | {key: 7} for key in document if key != "drift_factor"]
+    documents += [document | {key: []} for key in ("tasks", "layers", "terms", "drift_factor")]
+    cases = [(wrong, tensors) for wrong in documents]
+    for name, tensor in tensors.items():
+        cases.append((document, {other: tensors[other] for other in tensors if other != name}))
+        cases.append((document, tensors | {name: tensor[1:]}))
+    for case in cases:
+        with pytest.raises(lk.LayerkeepError, match=r"is damaged: .* Restore it"):
+            keeper.load_state_dict(state_file.seal(*case))
+    assert_identical(keeper.state_dict(), before)
+
+
 def test_a_newer_format_is_named(path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(state_file, "FORMAT", 99)

@@ -206,7 +206,8 @@ class Keeper:
         """A copy of the whole state, settings included, as a flat mapping of CPU tensors."""
         protector = self._protector
         grown = protector.binding.grown_shapes(protector.memory)
-        return state_file.seal(*state.encode(protector.settings, protector.memory, protector.progress, grown))
+        whole = state.State(protector.settings, protector.memory, protector.progress, grown)
+        return state_file.seal(*state.encode(whole))
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace the whole state, settings included, after checking it against the model."""
@@ -266,9 +267,8 @@ class Keeper:
         self._adopt(settings, self._protector.memory, self._protector.progress)
 
     def _restore(self, sealed: Mapping[str, Tensor], source: str) -> None:
-        document, tensors = state_file.unseal(sealed, source)
-        settings, memory, progress = state.decode(document, tensors)
-        self._open().binding.check_loaded(memory, document.get("grown", {}))
+        settings, memory, progress, grown = state.decode(*state_file.unseal(sealed, source), source)
+        self._open().binding.check_loaded(memory, grown)
         self._adopt(settings, memory, progress)
         if self._attachment:
             self._attachment.trust_weights()

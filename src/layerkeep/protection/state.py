@@ -1,14 +1,15 @@
 """A Keeper's state as a document and named tensors. docs/state-format.md describes both."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from layerkeep.curvature.blocks import Block
 from layerkeep.curvature.eigenbasis import Eigenbasis
 from layerkeep.curvature.uses import MatrixShape
+from layerkeep.errors import LayerkeepError
 from layerkeep.layers import Layer
 from layerkeep.protection.memory import Memory, Task
 from layerkeep.protection.progress import Progress
@@ -16,9 +17,16 @@ from layerkeep.protection.settings import Settings
 from layerkeep.protection.terms import Term
 
 
-def encode(
-    settings: Settings, memory: Memory, progress: Progress, grown: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+class State(NamedTuple):
+    settings: Settings
+    memory: Memory
+    progress: Progress
+    grown: dict[str, tuple[int, ...]]
+    """The shapes of the parameters that had outgrown their terms."""
+
+
+def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    settings, memory, progress, grown = state
     tensors = {f"path_score/{name}": score for name, score in memory.path_scores.items()}
     for term in memory.terms:
         parts = {
@@ -54,8 +62,23 @@ def encode(
     return document | ({"grown": grown} if grown else {}), tensors
 
 
-def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Settings, Memory, Progress]:
-    progress, path_scores = Progress(**document["progress"]), {}
+def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> State:
+    """The checksum vouches for the bytes, but not for the tensors' types or for the program that wrote them."""
+    try:
+        state = _assemble(document, tensors)
+        _check(state.memory, tensors)
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise LayerkeepError(f"{source} is damaged: {cause}. Restore it from a copy.") from error
+    return state
+
+
+def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> State:
+    counts, path_scores = document["progress"], {}
+    rates = {name: float(rate) for name, rate in counts["rates"].items()}
+    progress = Progress(
+        int(counts["steps"]), int(counts["steps_since_pull"]), float(counts["strength"]), rates
+    )
     for key, tensor in tensors.items():
         section, _, name = key.partition("/")
         if section == "progress":
@@ -63,19 +86,50 @@ def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[
             progress.of_kind(kind)[name] = tensor
         elif section == "path_score":
             path_scores[name] = tensor
+    eigenvalues = document["relative_eigenvalues"]
     memory = Memory(
         tasks=[Task(**task) for task in document["tasks"]],
         layers=[
-            Layer(layer["name"], layer["depth"], tuple(layer["parameters"])) for layer in document["layers"]
+            Layer(layer["name"], int(layer["depth"]), tuple(layer["parameters"]))
+            for layer in document["layers"]
         ],
         terms=[_term(description, tensors) for description in document["terms"]],
-        relative_eigenvalues=document["relative_eigenvalues"],
-        batchnorms=document["batchnorms"],
-        frozen=document["frozen"],
+        relative_eigenvalues=eigenvalues and {name: float(value) for name, value in eigenvalues.items()},
+        batchnorms=list(document["batchnorms"]),
+        frozen=list(document["frozen"]),
         path_scores=path_scores,
-        drift_factor=document["drift_factor"],
+        drift_factor=float(document["drift_factor"]),
     )
-    return Settings.from_json(document["settings"]), memory, progress
+    grown = {name: tuple(map(int, shape)) for name, shape in document.get("grown", {}).items()}
+    return State(Settings.from_json(document["settings"]), memory, progress, grown)
+
+
+def _check(memory: Memory, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            raise ValueError(f"{name!r} has the type {tensor.dtype}")
+    if bool(memory.tasks) != bool(memory.terms):
+        raise ValueError("it has tasks without importances, or importances without tasks")
+    placed = {name for layer in memory.layers for name in layer.parameters}
+    for term in memory.terms:
+        if not placed.issuperset(term.names):
+            raise ValueError(f"{term.names[0]!r} is in no layer")
+        if not _fits(term):
+            raise ValueError(f"the tensors of {term.names[0]!r} do not fit each other")
+
+
+def _fits(term: Term) -> bool:
+    if term.centre.shape != term.anchor.shape or term.curvature.shape != term.values.shape:
+        return False
+    if term.block is None or term.basis is None:
+        return len(term.names) == 1 and term.values.shape == term.anchor.shape
+    groups, outputs, inputs = term.block.size
+    return (
+        term.anchor.shape == (groups, outputs, inputs)
+        and term.basis.left.shape[:-1] == (groups, outputs)
+        and term.basis.right.shape[:-1] == (groups, inputs)
+        and term.values.shape == (groups, *term.basis.sizes().shape)
+    )
 
 
 def _describe(term: Term) -> dict[str, Any]:
@@ -92,7 +146,7 @@ def _term(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Term
         tensors[f"values/{name}"],
         undecayed=tensors.get(f"undecayed/{name}"),
         blend=tensors.get(f"centre/{name}"),
-        offset=description["offset"],
+        offset=float(description["offset"]),
     )
     if block := description["block"]:
         term.block = Block(names, tuple(block["shape"]), MatrixShape(block["groups"], block["transposed"]))

@@ -42,7 +42,7 @@ def unseal(state: Mapping[str, Tensor], source: str) -> tuple[dict[str, Any], di
     try:
         document = json.loads(bytes(_as_bytes(state[_DOCUMENT])))
         version = int(document["format"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise damaged from error
     if version > FORMAT:
         raise LayerkeepError(
