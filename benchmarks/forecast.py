@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import torch
 from sequences import after_first_task
 
-from layerkeep.data.samples import shuffled_batches
 from layerkeep.experiments.experiment import Experiment
-from layerkeep.experiments.training import build_optimizer
+from layerkeep.experiments.optimizers import build_optimizer
 
 NETWORKS = {"cnn": "cifar100-keeper", "mlp": "permuted-mnist-sgd", "mlp-adam": "permuted-mnist-adam"}
 DRIFTS = (0.01, 0.5)
@@ -53,8 +52,9 @@ class Boundary:
         self.keeper.strength = strength
         experiment, settings = self.experiment, self.experiment.recipe.training
         samples = experiment.method.samples(self.learned)
-        optimizer = build_optimizer(experiment.method.prepare(self.learned), settings)
-        batches = shuffled_batches(samples, settings.batch_size, experiment.device, experiment.recipe.seed)
+        optimizer = build_optimizer(experiment.method.prepare(self.learned, settings.lr), settings)
+        plan = experiment.method.plan(self.learned, experiment.recipe.seed)
+        batches = (samples.batch(indices, experiment.device) for indices in plan)
         with self.keeper.attach(optimizer):
             for step, batch in enumerate(itertools.islice(batches, CHECKED_STEPS[-1]), start=1):
                 optimizer.zero_grad()

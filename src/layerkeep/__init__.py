@@ -6,6 +6,7 @@ from layerkeep.curvature.stability import Comparison
 from layerkeep.curvature.update import analyze_update
 from layerkeep.curvature.update_analysis import UpdateAnalysis
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.learning_rates import parameter_groups
 from layerkeep.protection.attachment import Handle
 from layerkeep.protection.forecast import Forecast
 from layerkeep.protection.keeper import Keeper
@@ -27,5 +28,6 @@ __all__ = [
     "UpdateAnalysis",
     "analyze_update",
     "compare_profiles",
+    "parameter_groups",
     "profile",
 ]

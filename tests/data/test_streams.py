@@ -5,7 +5,8 @@ import torch
 
 from layerkeep import LayerkeepError
 from layerkeep.data.images import ImageDataset, LabelledImages
-from layerkeep.data.samples import JoinedSamples, OrderedBatches, shuffled_batches
+from layerkeep.data.loading import OrderedBatches, shuffled_indices
+from layerkeep.data.samples import JoinedSamples
 from layerkeep.data.streams import build_stream
 
 CPU = torch.device("cpu")
@@ -104,14 +105,13 @@ def test_an_impossible_stream_names_the_remedy(changes, remedy):
 
 
 def test_shuffled_epochs_are_full_batches_without_repeats():
-    batches = itertools.islice(shuffled_batches(stream().tasks[0].train, 7, CPU, seed=0), 8)
-    first, second = torch.cat([pixels_of(inputs)[:, 0, 0, 0] for inputs, _ in batches]).view(2, 28)
+    first, second = torch.cat(list(itertools.islice(shuffled_indices(30, 7, seed=0), 8))).view(2, 28)
     assert len(first.unique()) == len(second.unique()) == 28
     assert not torch.equal(first, second)
 
 
 def test_a_task_smaller_than_a_batch_is_one_batch():
-    assert len(next(shuffled_batches(stream().tasks[0].train, 64, CPU, seed=0))[1]) == 30
+    assert len(next(shuffled_indices(30, 64, seed=0))) == 30
 
 
 def test_ordered_batches_cover_every_sample_each_time():

@@ -9,8 +9,9 @@ from torch.nn import functional
 import layerkeep as lk
 from layerkeep.experiments.devices import choose_device
 from layerkeep.experiments.experiment import Experiment
+from layerkeep.experiments.optimizers import build_optimizer, build_scheduler
 from layerkeep.experiments.runner import run_recipe
-from layerkeep.experiments.training import DivergedError, build_optimizer, build_scheduler, train
+from layerkeep.methods.loop import DivergedError, train
 
 SPLIT = {"data.stream": "split", "data.tasks": 5}
 

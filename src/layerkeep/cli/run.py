@@ -13,9 +13,11 @@ from rich.table import Table
 from layerkeep.cli.options import DataDir, Device, JsonFlag
 from layerkeep.cli.output import percent, print_json, stderr, stdout
 from layerkeep.cli.progress import progress_bars
+from layerkeep.distributed import Ranks
 from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.experiment import Progress
 from layerkeep.experiments.metrics import Scores
+from layerkeep.experiments.processes import launched_group
 from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.recipe_file import load_recipe
 from layerkeep.experiments.results import Results
@@ -36,17 +38,31 @@ def run(
     ] = None,
     data_dir: DataDir = None,
     device: Device = "auto",
+    workers: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Loader processes. Default: up to 8 with CUDA, else none."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn one task sequence. Repeat the command to resume a run that was stopped."""
     recipe = load_recipe(recipe_path, dict(_parse_setting(text) for text in settings or []))
     folder = out or _default_folder(recipe_path, recipe)
-    with progress_bars() as show:
+    with launched_group(device) as own_device:
+        options: dict[str, Any] = {
+            "out": folder,
+            "data_dir": data_dir,
+            "device": own_device,
+            "workers": workers,
+        }
+        if Ranks.current().rank > 0:
+            run_recipe(recipe, **options)
+            return
+        with progress_bars() as show:
 
-        def report(now: Progress) -> None:
-            show(f"Task {now.task} of {now.tasks}", now.step, now.steps, f"loss {now.loss:.3f}")
+            def report(now: Progress) -> None:
+                show(f"Task {now.task} of {now.tasks}", now.step, now.steps, f"loss {now.loss:.3f}")
 
-        results = run_recipe(recipe, out=folder, data_dir=data_dir, device=device, progress=report)
+            results = run_recipe(recipe, progress=report, **options)
     if as_json:
         print_json(results.document() | {"folder": str(folder)})
     else:

@@ -30,6 +30,9 @@ class ImageDataset:
         _, height, width, channels = self.train.pixels.shape
         return channels, height, width
 
+    def checksum(self) -> str:
+        return checksum(self.train, self.test)
+
 
 def checksum(*splits: LabelledImages) -> str:
     """Tells apart two copies of a data set that differ in content or in order."""

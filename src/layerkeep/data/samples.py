@@ -1,15 +1,18 @@
-"""The samples of a task, and batches of them.
+"""The samples of a task.
 
-Images stay in the data set as bytes and become floats a batch at a time, so that a task costs no
-memory beyond its row numbers, and no loader process is needed.
+Inputs stay in the data set and become floats a batch at a time, so that a task costs no memory
+beyond its row numbers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from layerkeep.data.encoders import Encoder
+from layerkeep.data.items import Items
 
 Batch = tuple[Tensor, Tensor]
 
@@ -17,8 +20,8 @@ Batch = tuple[Tensor, Tensor]
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def batch(self, indices: Tensor, device: torch.device) -> Batch:
-        """The inputs and labels at `indices`."""
+    def batch(self, indices: Tensor, device: torch.device, seeds: Tensor | None = None) -> Batch:
+        """The inputs and labels at `indices`. `seeds`, one for each, ask for the augmentation if any."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class ImageSamples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, indices: Tensor, device: torch.device) -> Batch:
+    def batch(self, indices: Tensor, device: torch.device, seeds: Tensor | None = None) -> Batch:
         pixels = self.pixels.index_select(0, self.rows[indices]).to(device)
         count, height, width, channels = pixels.shape
         flat = pixels.view(count, -1).float()
@@ -50,6 +53,23 @@ class ImageSamples:
 
 
 @dataclass(frozen=True)
+class ItemSamples:
+    """Some `rows` of `items`, with the `labels` that they have in one task."""
+
+    items: Items
+    rows: Tensor
+    labels: Tensor
+    encode: Encoder
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batch(self, indices: Tensor, device: torch.device, seeds: Tensor | None = None) -> Batch:
+        values = [self.items.values[row] for row in self.rows[indices].tolist()]
+        return self.encode(values, seeds).to(device), self.labels[indices].to(device)
+
+
+@dataclass(frozen=True)
 class JoinedSamples:
     """Several sets of samples as one, each with its offset added to its labels."""
 
@@ -59,45 +79,17 @@ class JoinedSamples:
     def __len__(self) -> int:
         return sum(len(part) for part in self.parts)
 
-    def batch(self, indices: Tensor, device: torch.device) -> Batch:
+    def batch(self, indices: Tensor, device: torch.device, seeds: Tensor | None = None) -> Batch:
         inputs, labels, places = [], [], []
         start = 0
         for part, offset in zip(self.parts, self.label_offsets, strict=True):
             (inside,) = torch.where((indices >= start) & (indices < start + len(part)))
             if len(inside):
-                part_inputs, part_labels = part.batch(indices[inside] - start, device)
+                own_seeds = None if seeds is None else seeds[inside]
+                part_inputs, part_labels = part.batch(indices[inside] - start, device, own_seeds)
                 inputs.append(part_inputs)
                 labels.append(part_labels + offset)
                 places.append(inside)
             start += len(part)
         order = torch.cat(places).argsort().to(device)
         return torch.cat(inputs)[order], torch.cat(labels)[order]
-
-
-@dataclass(frozen=True)
-class OrderedBatches:
-    """Every sample once, in order. It can be iterated again."""
-
-    samples: Samples
-    batch_size: int
-    device: torch.device
-
-    def __iter__(self) -> Iterator[Batch]:
-        for indices in torch.arange(len(self.samples)).split(self.batch_size):
-            yield self.samples.batch(indices, self.device)
-
-
-def batches_per_epoch(samples: Samples, batch_size: int) -> int:
-    return max(1, len(samples) // batch_size)
-
-
-def shuffled_batches(samples: Samples, batch_size: int, device: torch.device, seed: int) -> Iterator[Batch]:
-    """Batches without end, shuffled anew each epoch.
-
-    The remainder of an epoch is left out: a task would otherwise end on the noisy step of a few samples.
-    """
-    generator = torch.Generator().manual_seed(seed)
-    while True:
-        order = torch.randperm(len(samples), generator=generator)
-        for indices in order.split(batch_size)[: batches_per_epoch(samples, batch_size)]:
-            yield samples.batch(indices, device)

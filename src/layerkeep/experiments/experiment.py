@@ -6,24 +6,26 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 import layerkeep as lk
-from layerkeep.data.catalog import load_dataset
-from layerkeep.data.images import ImageDataset
-from layerkeep.data.samples import OrderedBatches, Samples, batches_per_epoch, shuffled_batches
-from layerkeep.data.streams import TaskStream, build_stream
+from layerkeep.data.loading import OrderedBatches, batches_per_epoch
+from layerkeep.data.samples import Samples
+from layerkeep.distributed import Ranks
 from layerkeep.errors import LayerkeepWarning
-from layerkeep.experiments.baselines import METHODS
+from layerkeep.experiments.assembly import assemble
 from layerkeep.experiments.devices import choose_device, derive_seed, keep_freed_memory, repeatable
 from layerkeep.experiments.metrics import Row
+from layerkeep.experiments.optimizers import build_optimizer, build_scheduler
 from layerkeep.experiments.protection import consolidate_arguments, keeper_arguments, learns_from_steps
-from layerkeep.experiments.recipe import Mlp, Recipe
+from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.results import Accuracies, History, Results
-from layerkeep.experiments.training import build_optimizer, build_scheduler, train
-from layerkeep.models.classifier import Classifier
-from layerkeep.models.small_networks import medium_cnn, mlp, small_cnn
+from layerkeep.methods.engine import Engine, Lesson
+
+_BATCH_SIZE_WITHOUT_TRAINING = 64
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Progress:
 
 
 class Experiment:
-    """The model, the keeper and the history of one run. Between tasks, those three are its whole state."""
+    """One run. Between tasks, the model, the method, the keeper and the history are its whole state."""
 
     def __init__(
         self,
@@ -46,16 +48,17 @@ class Experiment:
         *,
         data_dir: str | os.PathLike[str] | None = None,
         device: str = "auto",
+        workers: int | None = None,
         progress: Callable[[Progress], None] = lambda _: None,
     ) -> None:
         self.recipe = recipe
         self.device = choose_device(device)
         keep_freed_memory()
         self.progress = progress
-        self.dataset = load_dataset(recipe.data.name, data_dir)
-        self.stream = _build_stream(recipe, self.dataset)
-        self.model = _build_model(recipe, self.dataset, self.stream).to(self.device)
-        self.method = METHODS[recipe.method.name](self.model, self.stream)
+        self.engine = _build_engine(recipe, self.device, workers)
+        parts = assemble(recipe, data_dir, self.engine)
+        self.dataset, self.stream = parts.dataset, parts.stream
+        self.model, self.method = parts.model, parts.method
         self.keeper = None
         if recipe.protection is not None:
             self.keeper = lk.Keeper(self.model, **keeper_arguments(recipe.protection))
@@ -85,39 +88,25 @@ class Experiment:
         self.evaluate(self.method.learned_after(task))
 
     def train(self, task: int) -> None:
-        settings, seed = self.recipe.training, self.recipe.seed
-        samples = self.method.samples(task)
-        steps = settings.steps_for(task, batches_per_epoch(samples, settings.batch_size))
-        batches = shuffled_batches(
-            samples, settings.batch_size, self.device, derive_seed(seed, "order", task)
-        )
-        optimizer = build_optimizer(self.method.prepare(task), settings)
-        scheduler = build_scheduler(optimizer, settings, steps)
-        shown = self.method.learned_after(task), len(self.stream.tasks)
-        with (
-            self._timed("training"),
-            repeatable(derive_seed(seed, "training", task), self.device),
-            self._protected(optimizer, task),
-        ):
-            train(
-                optimizer,
-                scheduler,
-                lambda batch: self.method.loss(task, batch),
-                batches,
-                steps,
-                lambda step, loss: self.progress(Progress(*shown, step, steps, loss)),
-            )
+        """The method's steps on the task, and what it does after them."""
+        seed = derive_seed(self.recipe.seed, "training", task)
+        # Each rank has its own dropout.
+        with self._timed("training"), repeatable(seed + self.engine.ranks.rank, self.device):
+            self._take_steps(task)
+            self.model.eval()
+            self.method.finish(task, derive_seed(self.recipe.seed, "finishing", task))
 
     def consolidate(self, task: int) -> None:
         if self.keeper is None or self.recipe.protection is None:
             return
         seed = derive_seed(self.recipe.seed, "consolidation", task)
-        heads = self.stream.heads(task)
+        heads = self.method.trained_heads(task)
         with self._timed("consolidation"), repeatable(seed, self.device):
             self.keeper.consolidate(
                 self.batches(self.stream.tasks[task].train),
                 name=f"task {task + 1}",
                 forward=lambda model, batch: model(batch[0], heads),
+                likelihood="categorical",
                 seed=seed,
                 **consolidate_arguments(self.recipe.protection),
             )
@@ -132,11 +121,34 @@ class Experiment:
             accuracies.rows.append(self._measure(samples, learned, tasks))
 
     def batches(self, samples: Samples) -> OrderedBatches:
-        return OrderedBatches(samples, self.recipe.training.batch_size, self.device)
+        return self.engine.batches(samples)
 
     def close(self) -> None:
         if self.keeper is not None:
             self.keeper.close()
+
+    def _take_steps(self, task: int) -> None:
+        settings, seed, method = self.recipe.training, self.recipe.seed, self.method
+        shown = method.learned_after(task), len(self.stream.tasks)
+        if settings is None or not (groups := method.prepare(task, self.recipe.backbone_lr)):
+            return
+        steps = settings.steps_for(task, batches_per_epoch(method.epoch_size(task), settings.batch_size))
+        plan = method.plan(task, derive_seed(seed, "order", task))
+        lesson = Lesson(
+            method.samples(task),
+            plan,
+            partial(method.loss, task),
+            steps,
+            derive_seed(seed, "augmenting", task),
+        )
+        optimizer = build_optimizer(groups, settings)
+        scheduler = build_scheduler(optimizer, settings, steps)
+
+        def report(step: int, loss: float) -> None:
+            self.progress(Progress(*shown, step, steps, loss))
+
+        with self._protected(optimizer, task):
+            self.engine.train(self.model, lesson, optimizer, scheduler, report)
 
     def _splits(self) -> Iterator[tuple[Accuracies, list[Samples]]]:
         yield self.history.test, [task.test for task in self.stream.tasks]
@@ -146,13 +158,10 @@ class Experiment:
     def _measure(self, samples_by_task: list[Samples], learned: int, tasks: int) -> Row:
         row: Row = [None] * len(samples_by_task)
         self.model.eval()
-        with self._timed("evaluation"), torch.no_grad():
+        with self._timed("evaluation"):
             for task, samples in enumerate(samples_by_task[:tasks]):
-                correct = sum(
-                    (self.method.logits(task, learned, inputs).argmax(1) == labels).sum()
-                    for inputs, labels in self.batches(samples)
-                )
-                row[task] = int(correct) / len(samples)
+                scores, labels = self.engine.outputs(partial(self.method.scores, task, learned), samples)
+                row[task] = int((scores.argmax(1) == labels).sum()) / len(samples)
         return row
 
     @contextlib.contextmanager
@@ -175,35 +184,23 @@ class Experiment:
         setattr(seconds, phase, getattr(seconds, phase) + time.perf_counter() - start)
 
 
-def _build_stream(recipe: Recipe, dataset: ImageDataset) -> TaskStream:
-    data = recipe.data
-    return build_stream(
-        dataset,
-        kind=data.stream,
-        scenario=data.scenario,
-        tasks=data.tasks,
-        validation=data.validation,
-        seed=derive_seed(recipe.seed, "data"),
-        train_per_class=data.train_per_class,
-        test_per_class=data.test_per_class,
-    )
-
-
-def _build_model(recipe: Recipe, dataset: ImageDataset, stream: TaskStream) -> Classifier:
-    # Built on the CPU, so that every device starts from the same weights.
-    with repeatable(derive_seed(recipe.seed, "weights"), torch.device("cpu")):
-        if isinstance(recipe.model, Mlp):
-            return mlp(dataset.input_shape, stream.head_sizes, recipe.model.hidden)
-        cnn = small_cnn if recipe.model.name == "small-cnn" else medium_cnn
-        return cnn(dataset.input_shape, stream.head_sizes)
+def _build_engine(recipe: Recipe, device: torch.device, workers: int | None) -> Engine:
+    ranks, training = Ranks.current(), recipe.training
+    if workers is None:
+        # On a CPU, workers would only take cores from the training.
+        spare = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1
+        workers = max(0, min(_MOST_WORKERS, spare)) if device.type == "cuda" and recipe.encodes_inputs else 0
+    if training is None:
+        return Engine(device, _BATCH_SIZE_WITHOUT_TRAINING, workers=workers, ranks=ranks)
+    return Engine(device, training.batch_size, getattr(torch, training.precision), workers, ranks)
 
 
 def _warn_of_new_classes(recipe: Recipe) -> None:
-    if recipe.data.scenario == "class" and recipe.data.tasks > 1:
+    if recipe.data.scenario == "class" and recipe.data.tasks != 1 and recipe.method.name == "finetune":
         warnings.warn(
             "A penalty alone does little in the class-incremental scenario: old and new classes are never "
-            "trained against each other, so the newest win. Expect about the accuracy of fine-tuning, or "
-            "set data.scenario to 'task'.",
+            "trained against each other, so the newest win. Expect about the accuracy of fine-tuning. "
+            "Set method.name to 'slca' or 'replay', or data.scenario to 'task'.",
             LayerkeepWarning,
             stacklevel=3,
         )

@@ -11,7 +11,7 @@ _FOR_CONSOLIDATE = {"samples", "exact"}
 def keeper_arguments(protection: Protection) -> dict[str, Any]:
     arguments = protection.model_dump(exclude_none=True, exclude=_FOR_CONSOLIDATE)
     if protection.schedule is not None:
-        arguments["schedule"] = _schedule(protection.schedule)
+        arguments["schedule"] = schedule_of(protection.schedule)
     return arguments
 
 
@@ -24,7 +24,7 @@ def learns_from_steps(protection: Protection) -> bool:
     return protection.importance in ("si", "rwalk")
 
 
-def _schedule(table: Schedule) -> Any:
+def schedule_of(table: Schedule) -> Any:
     if isinstance(table, ExplicitSchedule):
         return dict(table.weights)
     types = {

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from layerkeep.data.encoders import Augmentation
 from layerkeep.data.streams import Scenario, StreamKind
 from layerkeep.errors import unknown_choice
 
@@ -32,13 +33,32 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    name: Literal["cifar100", "mnist", "digits"]
-    tasks: Count
+    name: Literal["cifar100", "mnist", "digits", "imagenet-r", "pacs", "text5"]
+    tasks: Count | None = None
     stream: StreamKind = "split"
     scenario: Scenario = "task"
     validation: Annotated[float, Field(ge=0, lt=1)] = 0.1
     train_per_class: Count | None = None
     test_per_class: Count | None = None
+    increment: Count | None = None
+    class_order: Annotated[int, Field(ge=0, lt=2**32)] | None = None
+    image_size: Count | None = None
+    augment: list[Augmentation] = []
+    max_length: Annotated[int, Field(gt=2)] = 128
+
+    @property
+    def is_text(self) -> bool:
+        return self.name == "text5"
+
+    @model_validator(mode="after")
+    def _keys_fit(self) -> Self:
+        if self.stream != "split" and (self.increment is not None or self.class_order is not None):
+            raise ValueError("increment and class_order are for the stream 'split'. Remove them.")
+        if self.stream != "domains" and self.tasks is None and self.increment is None:
+            raise ValueError("Give the number of tasks as tasks, or the classes of each as increment.")
+        if self.is_text and (self.image_size or self.augment):
+            raise ValueError("image_size and augment are for images. Remove them.")
+        return self
 
 
 class Cnn(Section):
@@ -50,10 +70,17 @@ class Mlp(Section):
     hidden: Annotated[list[Count], Field(min_length=1)] = [400, 400]
 
 
+class Pretrained(Section):
+    name: Literal["pretrained"]
+    source: Annotated[str, Field(min_length=1)]
+    weights: str | None = None
+    reset_final_norm: bool = False
+
+
 class Training(Section):
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: Positive
-    lr_decay: Literal["none", "cosine"] = "none"
+    lr_decay: Literal["none", "cosine", "step"] = "none"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegative = 0.0
     batch_size: Count = 64
@@ -61,6 +88,9 @@ class Training(Section):
     steps: Count | None = None
     first_epochs: Count | None = None
     first_steps: Count | None = None
+    lr_drop_at: Annotated[float, Field(gt=0, le=1)] = 0.9
+    backbone_factor: NonNegative | None = None
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -75,10 +105,6 @@ class Training(Section):
         if task == 0 and (self.first_epochs or self.first_steps):
             epochs, steps = self.first_epochs, self.first_steps
         return steps or (epochs or 0) * batches_per_epoch
-
-
-class Method(Section):
-    name: Literal["finetune", "frozen", "joint"] = "finetune"
 
 
 class UniformSchedule(Section):
@@ -118,6 +144,33 @@ Schedule = Annotated[
 ]
 
 
+class Baseline(Section):
+    name: Literal["finetune", "frozen", "joint", "nearest-mean"]
+
+
+class Replay(Section):
+    name: Literal["replay"]
+    memory: Count
+    replayed: Count | None = None
+
+
+class Aligning(Section):
+    schedule: Schedule = UniformSchedule(name="uniform")
+    alignment_epochs: Annotated[int, Field(ge=0)] = 5
+    alignment_lr: Positive = 0.01
+
+
+class Slca(Aligning):
+    name: Literal["slca"]
+    layers: str | dict[str, list[str]] = "block"
+
+
+class Tuna(Aligning):
+    name: Literal["tuna"]
+    rank: Count = 16
+    orthogonality: NonNegative = 1e-3
+
+
 class Protection(Section):
     """The arguments of `Keeper` and of `consolidate`, which check them. One left out keeps their default."""
 
@@ -136,16 +189,42 @@ class Protection(Section):
 class Recipe(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     data: Data
-    model: Annotated[Cnn | Mlp, Field(discriminator="name")]
-    training: Training
-    method: Method = Method()
+    model: Annotated[Cnn | Mlp | Pretrained, Field(discriminator="name")]
+    training: Training | None = None
+    method: Annotated[Baseline | Replay | Slca | Tuna, Field(discriminator="name")] = Baseline(
+        name="finetune"
+    )
     protection: Protection | None = None
+
+    @property
+    def encodes_inputs(self) -> bool:
+        """Whether each input is decoded, resized or tokenised on its own, which loader workers speed up."""
+        data = self.data
+        is_stored_ready = data.name in ("cifar100", "mnist", "digits") and not (
+            data.image_size or data.augment
+        )
+        return isinstance(self.model, Pretrained) or not is_stored_ready
+
+    @property
+    def backbone_lr(self) -> float:
+        assert self.training is not None
+        factor = self.training.backbone_factor
+        if factor is None:
+            factor = 0.01 if isinstance(self.method, Slca) else 1.0
+        return self.training.lr * factor
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if self.protection is not None and self.method.name != "finetune":
+        method = self.method.name
+        if self.protection is not None and method not in ("finetune", "replay", "slca"):
             raise ValueError(
-                f"The method {self.method.name!r} leaves nothing to protect. "
-                "Remove the [protection] table, or set method.name to 'finetune'."
+                f"The method {method!r} leaves nothing to protect. "
+                "Remove the [protection] table, or set method.name to 'finetune', 'replay' or 'slca'."
             )
+        if self.training is None and method != "nearest-mean":
+            raise ValueError(f"The method {method!r} needs a [training] table. Add it.")
+        if isinstance(self.method, Aligning) and self.data.scenario != "class":
+            raise ValueError(f"The method {method!r} learns new classes. Set data.scenario to 'class'.")
+        if self.data.is_text and not isinstance(self.model, Pretrained):
+            raise ValueError("Text needs a pretrained model. Set model.name to 'pretrained', with a source.")
         return self

@@ -18,10 +18,9 @@ import torch
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, load_model, save_file, save_model
 
 import layerkeep as lk
-from layerkeep.data.images import checksum
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.experiments.experiment import Experiment
 from layerkeep.experiments.recipe_file import differences, parse_recipe
@@ -88,8 +87,8 @@ class RunFolder:
         manifest = _Manifest(
             format_version=FORMAT_VERSION,
             recipe=experiment.recipe.model_dump(),
-            data_checksum=checksum(experiment.dataset.train, experiment.dataset.test),
-            environment=_environment(experiment.device),
+            data_checksum=experiment.dataset.checksum(),
+            environment=_environment(experiment),
         )
         stored = self._read("run.json", _Manifest) if (self.path / "run.json").exists() else None
         # A run that failed in its first task has nothing to lose, so the mended recipe may take its place.
@@ -98,12 +97,28 @@ class RunFolder:
                 self._write_json("run.json", manifest.model_dump())
             return
         self._refuse_other_run(stored, manifest)
-        self._restore(experiment, self._read("progress.json", _Checkpoint))
+        self.restore(experiment)
         if not experiment.finished:
             _warn_of_other_environment(stored, manifest)
 
+    def restore(self, experiment: Experiment) -> None:
+        """Bring `experiment` to the last finished task. It only reads, so every rank may call it."""
+        checkpoint = self._read("progress.json", _Checkpoint)
+        model_file, keeper_file, method_file = self._task_files(checkpoint.history.learned)
+        needed = [model_file] + [keeper_file] * (experiment.keeper is not None)
+        for path in needed + [method_file] * (method_file.name in checkpoint.sha256):
+            if not path.is_file() or _sha256(path) != checkpoint.sha256.get(path.name):
+                raise LayerkeepError(f"{path} is missing or damaged, so the run cannot resume. {_START_OVER}")
+        load_model(experiment.model, model_file)
+        if experiment.keeper is not None:
+            experiment.keeper.close()
+            experiment.keeper = lk.Keeper.load(keeper_file, experiment.model)
+        if method_file.name in checkpoint.sha256:
+            experiment.method.load_state_dict(load_file(method_file))
+        experiment.history = checkpoint.history
+
     def save_task(self, experiment: Experiment) -> None:
-        model_file, keeper_file = self._task_files(experiment.history.learned)
+        model_file, keeper_file, method_file = self._task_files(experiment.history.learned)
         files = [model_file]
         with self._writing():
             with atomic_write(model_file) as temporary:
@@ -111,6 +126,10 @@ class RunFolder:
             if experiment.keeper is not None:
                 experiment.keeper.save(keeper_file)
                 files.append(keeper_file)
+            if state := experiment.method.state_dict():
+                with atomic_write(method_file) as temporary:
+                    save_file(state, temporary)
+                files.append(method_file)
             checkpoint = _Checkpoint(history=experiment.history, sha256={f.name: _sha256(f) for f in files})
             self._write_json("progress.json", checkpoint.model_dump())
             self._remove_leftovers(experiment.history.learned)
@@ -123,8 +142,8 @@ class RunFolder:
     def _holds_work(self) -> bool:
         return any((self.path / name).exists() for name in ("progress.json", "results.json"))
 
-    def _task_files(self, learned: int) -> tuple[Path, Path]:
-        return self.path / f"model-{learned}.safetensors", self.path / f"keeper-{learned}.safetensors"
+    def _task_files(self, learned: int) -> list[Path]:
+        return [self.path / f"{part}-{learned}.safetensors" for part in ("model", "keeper", "method")]
 
     def _unfinished_writes(self) -> set[Path]:
         return {path for pattern in _UNFINISHED_WRITES for path in self.path.glob(pattern)}
@@ -154,20 +173,9 @@ class RunFolder:
             raise LayerkeepError(f"{self.path} holds the run of another recipe: {listed}. {_START_OVER}")
         if stored.data_checksum != wanted.data_checksum:
             raise LayerkeepError(
-                f"{self.path} holds a run on another copy of the data, whose images or their order differ. "
+                f"{self.path} holds a run on another copy of the data, whose samples or their order differ. "
                 f"Give that copy with --data-dir. Otherwise: {_START_OVER}"
             )
-
-    def _restore(self, experiment: Experiment, checkpoint: _Checkpoint) -> None:
-        model_file, keeper_file = self._task_files(checkpoint.history.learned)
-        for path in (model_file,) if experiment.keeper is None else (model_file, keeper_file):
-            if not path.is_file() or _sha256(path) != checkpoint.sha256.get(path.name):
-                raise LayerkeepError(f"{path} is missing or damaged, so the run cannot resume. {_START_OVER}")
-        load_model(experiment.model, model_file)
-        if experiment.keeper is not None:
-            experiment.keeper.close()
-            experiment.keeper = lk.Keeper.load(keeper_file, experiment.model)
-        experiment.history = checkpoint.history
 
     def _read(self, name: str, schema: type[_Document]) -> _Document:
         path = self.path / name
@@ -201,11 +209,12 @@ class RunFolder:
             ) from error
 
 
-def _environment(device: torch.device) -> dict[str, str | int]:
+def _environment(experiment: Experiment) -> dict[str, str | int]:
     return {
         **{package: metadata.version(package) for package in ("layerkeep", "torch", "numpy")},
         "python": platform.python_version(),
-        "device": str(device),
+        "device": str(experiment.device),
+        "processes": experiment.engine.ranks.size,
         "threads": torch.get_num_threads(),
     }
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from layerkeep.distributed import Ranks
 from layerkeep.experiments.experiment import Experiment, Progress
 from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.results import Results
@@ -20,11 +21,13 @@ def run_recipe(
     out: str | os.PathLike[str] | None = None,
     data_dir: str | os.PathLike[str] | None = None,
     device: str = "auto",
+    workers: int | None = None,
     progress: Callable[[Progress], None] = lambda _: None,
 ) -> Results:
     """Learn the recipe's tasks. With `out`, each is saved there, and a run found there is resumed."""
     # Built first, so that a mistake in the recipe or the data leaves no folder behind.
-    experiment = Experiment(recipe, data_dir=data_dir, device=device, progress=progress)
+    with Ranks.current().together():
+        experiment = Experiment(recipe, data_dir=data_dir, device=device, workers=workers, progress=progress)
     with contextlib.closing(experiment):
         if out is None:
             while not experiment.finished:
@@ -35,13 +38,30 @@ def run_recipe(
 
 
 def _run_in_folder(experiment: Experiment, folder: RunFolder) -> None:
-    with folder.locked():
-        folder.start_or_resume(experiment)
-        if experiment.finished:
-            _log.info("%s holds the finished run.", folder.path)
-        elif experiment.history.learned:
-            _log.info("Resuming %s after task %d.", folder.path, experiment.history.learned)
+    """The first rank writes. The others only read the folder, and only to resume."""
+    ranks = experiment.engine.ranks
+    writes = ranks.rank == 0
+    with contextlib.ExitStack() as stack:
+        with ranks.together():
+            if writes:
+                stack.enter_context(folder.locked())
+                folder.start_or_resume(experiment)
+                _say_where_it_stands(experiment, folder)
+        is_resumed = ranks.gather(experiment.history.learned)[0] > 0
+        with ranks.together():
+            if is_resumed and not writes:
+                folder.restore(experiment)
         while not experiment.finished:
             experiment.advance()
-            folder.save_task(experiment)
-        folder.save_results(experiment)
+            with ranks.together():
+                if writes:
+                    folder.save_task(experiment)
+        if writes:
+            folder.save_results(experiment)
+
+
+def _say_where_it_stands(experiment: Experiment, folder: RunFolder) -> None:
+    if experiment.finished:
+        _log.info("%s holds the finished run.", folder.path)
+    elif experiment.history.learned:
+        _log.info("Resuming %s after task %d.", folder.path, experiment.history.learned)

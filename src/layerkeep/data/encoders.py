@@ -1,0 +1,77 @@
+"""From images and texts to a batch of a network's inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerkeep.data.image_files import open_image
+from layerkeep.extras import library
+
+Augmentation = Literal["crop", "flip", "brightness"]
+PADDING = -1
+_BRIGHTNESS = 63 / 255  # as in SLCA's settings
+
+
+class Encoder(Protocol):
+    def __call__(self, values: Sequence[Any], seeds: Tensor | None = None) -> Tensor:
+        """With `seeds`, one for each value, the batch is for training and may be augmented."""
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    """Resizes to `size` / `crop_share`, cuts out the centre and standardises. The defaults are ImageNet's."""
+
+    size: int
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    interpolation: str = "bicubic"
+    crop_share: float = 1.0
+    keeps_aspect: bool = True
+    augment: tuple[Augmentation, ...] = ()
+
+    def __call__(self, values: Sequence[Any], seeds: Tensor | None = None) -> Tensor:
+        plain, augmented = self._transforms
+        images = [open_image(value) for value in values]
+        if seeds is None or not self.augment:
+            images = [plain(image) for image in images]
+        else:
+            # A seed for each image makes it the same in any batch, loader process and rank.
+            with torch.random.fork_rng(devices=[]):
+                for place, seed in enumerate(seeds.tolist()):
+                    torch.default_generator.manual_seed(seed)
+                    images[place] = augmented(images[place])
+        pixels = torch.from_numpy(np.stack(images)).float().div_(255)
+        return pixels.sub_(torch.tensor(self.mean)).div_(torch.tensor(self.std)).permute(0, 3, 1, 2)
+
+    @cached_property
+    def _transforms(self) -> tuple[Any, Any]:
+        transforms = library("torchvision.transforms", "vision")
+        mode, side = transforms.InterpolationMode(self.interpolation), int(self.size / self.crop_share)
+        plain = [
+            transforms.Resize(side if self.keeps_aspect else (side, side), mode),
+            transforms.CenterCrop(self.size),
+        ]
+        crop = [transforms.RandomResizedCrop(self.size, interpolation=mode)]
+        augmented = [
+            *(crop if "crop" in self.augment else plain),
+            *[transforms.RandomHorizontalFlip()] * ("flip" in self.augment),
+            *[transforms.ColorJitter(brightness=_BRIGHTNESS)] * ("brightness" in self.augment),
+        ]
+        return transforms.Compose(plain), transforms.Compose(augmented)
+
+
+@dataclass(frozen=True)
+class TextEncoder:
+    """Token ids, filled up to `max_length` with PADDING, so that one tensor holds the mask too."""
+
+    tokenizer: Any
+    max_length: int
+
+    def __call__(self, values: Sequence[Any], seeds: Tensor | None = None) -> Tensor:
+        rows = self.tokenizer(list(values), truncation=True, max_length=self.max_length)["input_ids"]
+        return torch.tensor([row + [PADDING] * (self.max_length - len(row)) for row in rows])

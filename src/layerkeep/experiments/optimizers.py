@@ -1,0 +1,23 @@
+"""From a recipe's [training] table to an optimizer and its decay."""
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from layerkeep.experiments.recipe import Training
+from layerkeep.methods.baselines import Groups
+from layerkeep.methods.loop import cosine_decay
+
+
+def build_optimizer(groups: Groups, settings: Training) -> torch.optim.Optimizer:
+    lr, momentum, weight_decay = settings.lr, settings.momentum, settings.weight_decay
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, lr=lr, momentum=momentum, weight_decay=weight_decay)
+    adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
+    return adam(groups, lr=lr, betas=(momentum, 0.999), weight_decay=weight_decay, fused=True)
+
+
+def build_scheduler(optimizer: torch.optim.Optimizer, settings: Training, steps: int) -> LRScheduler:
+    if settings.lr_decay == "cosine":
+        return cosine_decay(optimizer, steps)
+    drop = round(settings.lr_drop_at * steps) if settings.lr_decay == "step" else steps
+    return LambdaLR(optimizer, lambda step: 1.0 if step < drop else 0.1)

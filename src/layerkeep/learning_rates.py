@@ -1,0 +1,66 @@
+"""Learning rates by layer, from the same schedules that weigh a penalty."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from layerkeep.errors import LayerkeepError, unknown_choice
+from layerkeep.layers import LayerSpec, find_layers
+from layerkeep.schedules import (
+    Measured,
+    Schedule,
+    checked_number,
+    checked_schedule,
+    layer_weights,
+    relative_to_median,
+)
+from layerkeep.wrappers import named_parameters
+
+
+def parameter_groups(
+    model: nn.Module,
+    lr: float,
+    *,
+    schedule: Schedule | None = None,
+    layers: LayerSpec = "block",
+    eigenvalues: Mapping[str, float] | None = None,
+) -> list[dict[str, Any]]:
+    """One group for each layer, for any optimizer, at the rate `lr` / the schedule's weight.
+
+    A layer that the schedule protects more learns more slowly. Nothing is normalised, so under
+    `Geometric(alpha)` the first layer has `lr` and depth ℓ has lr · α^(ℓ−1).
+
+        optimizer = torch.optim.SGD(parameter_groups(model, 1e-4, schedule=Geometric(1.2)), momentum=0.9)
+
+    Args:
+        layers: "module", "block", "stage", or {name: [module or parameter name patterns]}. With no data
+            to run, the layers are taken in the order in which the model registers them.
+        eigenvalues: For a `Measured` schedule, `profile(model, data).eigenvalues`.
+    """
+    lr, schedule = checked_number("lr", lr), checked_schedule(schedule)
+    if isinstance(schedule, Measured) != (eigenvalues is not None):
+        raise LayerkeepError(
+            "A Measured schedule and eigenvalues= go together. Pass both, as in "
+            "schedule=Measured(0.5), eigenvalues=profile(model, data).eigenvalues, or neither."
+        )
+    found = find_layers(model, layers)
+    names = [layer.name for layer in found]
+    for name in eigenvalues or ():
+        if name not in names:
+            raise unknown_choice("layer", name, names)
+    weights = layer_weights(schedule, found, relative_to_median(eigenvalues or {}))
+    parameters = named_parameters(model)
+    groups = []
+    for layer in found:
+        rate = lr / weights[layer.name] if weights[layer.name] else math.inf
+        if not math.isfinite(rate):
+            raise LayerkeepError(
+                f"The schedule gives the layer {layer.name!r} the weight {weights[layer.name]:g}, and so an "
+                "infinite learning rate. Choose a schedule whose weights are above 0."
+            )
+        groups.append(
+            {"name": layer.name, "params": [parameters[name] for name in layer.parameters], "lr": rate}
+        )
+    return groups
