@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import layerkeep as lk
+from layerkeep.curvature import fast_linear
 from layerkeep.curvature.fast_operators import FastOperators
 from layerkeep.curvature.hessian import open_hessian
 from layerkeep.layers import find_layers
@@ -21,7 +22,7 @@ def random(*shape):
     return torch.randn(shape, dtype=torch.float64, requires_grad=True)
 
 
-def assert_like_stock(operator, *inputs, replaced=True):
+def assert_like_stock(operator, *inputs, replaced=True, tolerance=None):
     """The value, the gradient, and a Hessian product from each input in turn."""
 
     def derivatives(output):
@@ -37,7 +38,7 @@ def assert_like_stock(operator, *inputs, replaced=True):
         with FastOperators():
             fast = operator(*inputs)
     assert (nodes(fast.grad_fn) != nodes(stock.grad_fn)) == replaced
-    torch.testing.assert_close(derivatives(fast), derivatives(stock))
+    torch.testing.assert_close(derivatives(fast), derivatives(stock), rtol=tolerance, atol=tolerance)
 
 
 def nodes(node):
@@ -62,10 +63,62 @@ def test_convolution(axes, kernel, stride, padding, dilation, groups, bias):
     )
 
 
-@given(stride=st.integers(1, 2), padding=st.integers(0, 1), dilation=st.integers(1, 2))
-def test_convolution_with_more_channels_than_positions(stride, padding, dilation):
+@given(
+    stride=st.integers(1, 2),
+    padding=st.integers(0, 1),
+    dilation=st.integers(1, 2),
+    samples=st.integers(1, 2),
+    channels=st.sampled_from([30, 120]),
+)
+def test_convolution_with_more_channels_than_positions(stride, padding, dilation, samples, channels):
     settings = {"stride": (stride, 1), "padding": (padding, 0), "dilation": (1, dilation)}
-    assert_like_stock(lambda x, w: F.conv2d(x, w, **settings), random(2, 2, 4, 5), random(40, 2, 2, 3))
+    inputs = random(samples, 2, 4, 5), random(channels, 2, 2, 3), random(channels)
+    assert_like_stock(lambda *parts: F.conv2d(*parts, **settings).relu_(), *inputs)
+
+
+def test_convolution_down_to_one_position_of_one_sample():
+    assert_like_stock(F.conv2d, random(1, 2, 3, 3), random(8, 2, 3, 3), random(8))
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """On any processor, and for matrices of any size."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs a PyTorch built with oneDNN")
+    monkeypatch.setattr(fast_linear, "_has_wide_vectors", lambda: True)
+    monkeypatch.setattr(fast_linear, "_FEWEST_MULTIPLICATIONS", 1)
+    fast_linear._kernel_works.cache_clear()
+    yield
+    fast_linear._kernel_works.cache_clear()
+
+
+def single(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("shape", [(5,), (1, 5), (3, 5), (2, 3, 5)])
+@pytest.mark.parametrize(
+    "arrange", [lambda w: w[:4, :5], lambda w: w[:5].T, lambda w: w[:1, :5].expand(4, 5)]
+)
+def test_linear(shape, arrange):
+    assert_like_stock(lambda x, w: F.linear(x, arrange(w)), single(*shape), single(6, 6), tolerance=1e-4)
+    inputs = single(*shape), single(4, 5), single(4)
+    assert_like_stock(lambda *parts: F.linear(*parts).relu_().sum(-1), *inputs, tolerance=1e-4)
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("changed", [lambda: None, lambda left, right, *_: 2 * left @ right.T])
+def test_linear_is_left_alone_if_the_private_kernel_has_changed(monkeypatch, changed):
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", changed)
+    assert_like_stock(F.linear, single(3, 5), single(4, 5), replaced=False)
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("network", [convolutional, attentive])
+def test_a_profile_on_onednn_matches_the_dense_hessian(network):
+    model, x, y, dense = solved(network)
+    assert lk.profile(model, [(x, y)], tolerance=1e-3).eigenvalues == pytest.approx(dense.eigenvalues(), 1e-4)
 
 
 def test_calls_that_are_not_covered_go_to_the_stock_operator():

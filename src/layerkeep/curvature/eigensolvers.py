@@ -15,7 +15,7 @@ Operator = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
 _LARGEST_BASIS = 20
 _KEPT_AT_RESTART = 6
 _FEWEST_STEPS = 2  # a first residual is small also for a multiple of the identity with a few outliers
-_ROUGH_RESIDUAL = 0.1  # later steps hardly turn the vector, so their images are not worth computing
+_ROUGH_RESIDUAL = 0.5  # later steps turn the vector too little for their images to be worth computing
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,19 @@
 """A convolution whose derivatives compute only what is asked for.
 
-The stock second derivative forms every kernel's gradient, wanted or not. But ⟨g, conv(x, W)⟩ is
-linear in each of x, W and g, so all derivatives of any order are one of three kernels. Each gets a
-graph node of its own, and autograd skips the nodes that lead to no wanted parameter.
+The stock second derivative forms every kernel's gradient, wanted or not.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import Function
 
-_INPUT, _WEIGHT, _OUTPUT = range(3)
+from layerkeep.curvature.bilinear import INPUT, OUTPUT, WEIGHT, differentiable
+from layerkeep.curvature.fast_linear import times_transposed
 
 
 @dataclass(frozen=True)
@@ -27,81 +26,58 @@ class _Geometry:
     groups: int
 
     def compute(self, slot: int, known: dict[int, Tensor]) -> Tensor:
-        """The output, or the gradient for the input or the weight, from the other two."""
         settings = (self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups)
-        if slot == _OUTPUT:
-            return torch.convolution(known[_INPUT], known[_WEIGHT], None, *settings)
-        if slot == _WEIGHT and self._has_few_positions(known[_OUTPUT]):
-            return self._weight_gradient_by_patches(known[_INPUT], known[_OUTPUT])
-        x = known[_INPUT] if slot == _WEIGHT else known[_OUTPUT].new_empty(self.input_shape)
-        weight = known[_WEIGHT] if slot == _INPUT else known[_OUTPUT].new_empty(self.weight_shape)
-        wanted = [slot == _INPUT, slot == _WEIGHT, False]
+        if self._has_few_positions(slot) and all(part.is_cpu for part in known.values()):
+            return self._by_patches(slot, known)
+        if slot == OUTPUT:
+            return torch.convolution(known[INPUT], known[WEIGHT], None, *settings)
+        x = known[INPUT] if slot == WEIGHT else known[OUTPUT].new_empty(self.input_shape)
+        weight = known[WEIGHT] if slot == INPUT else known[OUTPUT].new_empty(self.weight_shape)
+        wanted = [slot == INPUT, slot == WEIGHT, False]
         result: Tensor = torch.ops.aten.convolution_backward(
-            known[_OUTPUT], x, weight, None, *settings, wanted
+            known[OUTPUT], x, weight, None, *settings, wanted
         )[slot]
         return result
 
-    def _has_few_positions(self, gradient: Tensor) -> bool:
-        """Then the CPU kernel spends most of its time rearranging its result."""
-        is_plain = gradient.is_cpu and gradient.ndim == 4 and self.groups == 1
-        return is_plain and gradient[:, 0].numel() <= gradient.shape[1]
+    @cached_property
+    def _output_map(self) -> list[int]:
+        sizes = zip(self.input_shape[2:], self.padding, self._reach, self.stride, strict=True)
+        return [(size + 2 * padding - reach) // stride + 1 for size, padding, reach, stride in sizes]
 
-    def _weight_gradient_by_patches(self, x: Tensor, gradient: Tensor) -> Tensor:
-        padded = F.pad(x, [self.padding[-1]] * 2 + [self.padding[0]] * 2)
-        for axis, size in enumerate(self.weight_shape[2:]):
-            padded = padded.unfold(2 + axis, self.dilation[axis] * (size - 1) + 1, self.stride[axis])
-        patches = padded[..., :: self.dilation[0], :: self.dilation[1]]
-        product: Tensor = torch.tensordot(gradient, patches, dims=([0, 2, 3], [0, 2, 3]))
-        return product
+    @cached_property
+    def _reach(self) -> list[int]:
+        return [gap * (size - 1) + 1 for gap, size in zip(self.dilation, self.weight_shape[2:], strict=True)]
 
+    def _has_few_positions(self, slot: int) -> bool:
+        """Then the CPU kernel spends much of its time rearranging the weight, or its gradient."""
+        if len(self.weight_shape) != 4 or self.groups != 1 or min(self._output_map) < 1:
+            return False
+        positions = self.input_shape[0] * math.prod(self._output_map)
+        return 0 < positions * (1 if slot == WEIGHT else 4) <= self.weight_shape[0]
 
-def _differentiable(geometry: _Geometry, slot: int, known: dict[int, Tensor]) -> Tensor:
-    with torch.no_grad():
-        value = geometry.compute(slot, known)
-    if not torch.is_grad_enabled():
-        return value
-
-    def branch(operand: int, other: int) -> Tensor:
-        def pull_back(gradient: Tensor, held: Tensor) -> Tensor:
-            return _differentiable(geometry, operand, {slot: gradient, other: held})
-
-        # In a tuple, the other operand is no edge of this node.
-        placeholder: Tensor = _Branch.apply(known[operand], (known[other],), pull_back, value.shape)
-        return placeholder
-
-    first, second = known
-    result: Tensor = _Join.apply((value,), branch(first, second), branch(second, first))
-    return result
-
-
-class _Branch(Function):
-    """Stands in the graph for one operand's share of a result."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        operand: Tensor,
-        other: tuple[Tensor],
-        pull_back: Callable[[Tensor, Tensor], Tensor],
-        shape: torch.Size,
-    ) -> Tensor:
-        ctx.save_for_backward(*other)
-        ctx.pull_back = pull_back
-        return operand.new_empty(()).expand(shape)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.pull_back(gradient, *ctx.saved_tensors), None, None, None
-
-
-class _Join(Function):
-    @staticmethod
-    def forward(ctx: Any, value: tuple[Tensor], first: Tensor, second: Tensor) -> Tensor:
-        return value[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
-        return None, gradient, gradient
+    def _by_patches(self, slot: int, known: dict[int, Tensor]) -> Tensor:
+        """As one matrix product. Maps are (channels, height, width, samples), to copy in long runs."""
+        samples, channels, height, width = self.input_shape
+        top, left = self.padding
+        padded = next(iter(known.values())).new_zeros(channels, height + 2 * top, width + 2 * left, samples)
+        inside = padded[:, top : top + height, left : left + width].permute(3, 0, 1, 2)
+        windows = padded.unfold(1, self._reach[0], self.stride[0]).unfold(2, self._reach[1], self.stride[1])
+        patches = windows[..., :: self.dilation[0], :: self.dilation[1]].permute(0, 4, 5, 1, 2, 3)
+        if slot == INPUT:
+            gradient = known[OUTPUT].permute(2, 3, 0, 1).flatten(0, 2)
+            shares = times_transposed(gradient, known[WEIGHT].flatten(1).T).T.view(patches.shape)
+            # Patches overlap, so one place of the kernel at a time.
+            for row, column in product(*map(range, self.weight_shape[2:])):
+                patches[:, row, column].add_(shares[:, row, column])
+            return inside.contiguous()
+        inside.copy_(known[INPUT])
+        columns = patches.reshape(-1, math.prod(patches.shape[3:]))
+        if slot == WEIGHT:
+            gradient = known[OUTPUT].permute(1, 2, 3, 0).flatten(1)
+            return times_transposed(gradient, columns).view(self.weight_shape)
+        output = times_transposed(known[WEIGHT].flatten(1), columns.T).view(-1, *patches.shape[3:])
+        # A view, which contiguous() may give, could not be changed in place by the next operator.
+        return output.permute(3, 0, 1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def convolution(
@@ -124,5 +100,5 @@ def convolution(
     geometry = _Geometry(
         input.shape, weight.shape, by_axis(stride), by_axis(padding), by_axis(dilation), groups
     )
-    output = _differentiable(geometry, _OUTPUT, {_INPUT: input, _WEIGHT: weight})
+    output = differentiable(geometry.compute, OUTPUT, {INPUT: input, WEIGHT: weight})
     return output if bias is None else output.add_(bias.view((-1,) + (1,) * axes))

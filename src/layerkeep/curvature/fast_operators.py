@@ -16,6 +16,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from layerkeep.curvature.fast_convolution import convolution
+from layerkeep.curvature.fast_linear import linear
 
 
 class FastOperators(TorchFunctionMode):
@@ -232,6 +233,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     F.conv1d: convolution,
     F.conv2d: convolution,
     F.conv3d: convolution,
+    F.linear: linear,
     F.batch_norm: _batch_norm,
     F.layer_norm: _layer_norm,
     F.relu: _relu,

@@ -74,8 +74,11 @@ def seeded(seed: int) -> torch.Generator:
 
 
 def random_like(vector: Tensor, generator: torch.Generator) -> Tensor:
-    """Drawn on the CPU in float32, so that it is the same on every device and rank."""
-    return torch.randn(len(vector), generator=generator, dtype=torch.float32, device="cpu").to(vector)
+    """Uniform around 0 and never 0. Drawn on the CPU, so that it is the same on every device and rank."""
+    # Four numbers from each draw: normal ones would cost a large layer as much as a product does.
+    words = torch.empty(math.ceil(len(vector) / 4), dtype=torch.int64, device="cpu")
+    words.random_(-(2**63), None, generator=generator)
+    return words.view(torch.int16)[: len(vector)].to(vector).add_(0.5)
 
 
 def warm_start(guess: Tensor, gradient: Tensor, noise: Tensor) -> Tensor:
