@@ -1,6 +1,6 @@
 """What a diagonal importance costs on ResNet-18 at 32 px, beside avalanche-lib, vmap and BackPACK.
 
-    pip install --group peers   # or name the packages that pyproject.toml lists there
+    pip install --group diagonal-peers   # pip 25.1 or newer
     python benchmarks/diagonal_costs.py
 
 All arms run on one thread, take turns, and are timed in CPU time, so the ratios hold on a busy machine.
