@@ -71,6 +71,8 @@ def parse(arguments):
     parser.add_argument("--new", type=Path, help="a text file")
     parser.add_argument("--old-steps", type=int, default=30, help="0 protects the pretrained model itself")
     parser.add_argument("--new-steps", type=int, default=30)
+    # The new text offers several nats a token, which the default strength does not hold out against.
+    parser.add_argument("--strength", type=float, default=1000)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=3e-3)
     parser.add_argument("--length", type=int, default=32, help="tokens in a row")
@@ -109,7 +111,7 @@ def main(arguments=None):
     measure("unprotected")
     set_peft_model_state_dict(model, adapter)
 
-    keeper = lk.Keeper(model)
+    keeper = lk.Keeper(model, strength=options.strength)
     keeper.consolidate(DataLoader(old_rows, batch_size=options.batch_size), samples=options.samples)
     train(model, new_rows, options.new_steps, options, callbacks=[KeeperCallback(keeper)])
     measure("protected")

@@ -63,7 +63,7 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> State:
-    """The checksum vouches for the bytes, but not for the tensors' types or for the program that wrote them."""
+    """The checksum vouches for the bytes, but not for the tensors' types or for whoever wrote them."""
     try:
         state = _assemble(document, tensors)
         _check(state.memory, tensors)
