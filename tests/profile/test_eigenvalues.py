@@ -122,3 +122,33 @@ def test_the_entry_for_schedules_gives_zero_to_layers_that_are_frozen_or_gone():
     with measuring(model):
         found = top_eigenvalues(Objective(model), draw([(x, y)], None, 0), layers, 0)
     assert found == pytest.approx(expected, rel=0.01)
+
+
+def test_a_sample_that_dominates_only_the_lower_layer_is_not_missed():
+    # The second sample is all but absent from the gradient and from the upper layer's curvature.
+    model = nn.Sequential(nn.Linear(2000, 500, bias=False), nn.Linear(500, 1, bias=False))
+    x = torch.eye(2, 2000) * torch.tensor([[1.0], [1.025]])
+    with torch.no_grad():
+        model[0].weight.zero_()[0, 0] = 1
+        model[1].weight.fill_(1)
+        targets = model(x) + torch.tensor([[0.1], [1e-4]])
+    profile = lk.profile(model, [(x, targets)], likelihood="gaussian")
+    assert profile.eigenvalues["0"] == pytest.approx(500 * 1.025**2 / 2, rel=1e-3)
+
+
+def test_among_crowded_eigenvalues_a_faint_largest_one_is_still_found():
+    spectrum = torch.tensor([1.04, 1.0, *torch.linspace(-1, 0.9, 200)], dtype=torch.float64)
+    start = torch.ones_like(spectrum)
+    start[0] = 0.02
+    assert lanczos(lambda v, _: (spectrum * v, None), start, 0.01, 100).value == pytest.approx(1.04, rel=1e-3)
+
+
+def test_a_loss_on_outputs_that_are_no_logits_matches_the_dense_hessian():
+    model, x, y, dense = solved(perceptron)
+    profile = lk.profile(
+        model,
+        [(x, y)],
+        forward=lambda model, batch: {"scores": model(batch[0])},
+        loss=lambda result, labels: F.cross_entropy(result["scores"], labels, reduction="none"),
+    )
+    assert profile.eigenvalues == pytest.approx(dense.eigenvalues(), rel=0.01)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from layerkeep.curvature.eigensolvers import lanczos
 from layerkeep.curvature.hessian import Hessian
-from layerkeep.curvature.sensitivity import Solver, random_like, seeded, warm_start, warn_if_unconverged
+from layerkeep.curvature.sensitivity import Solver, seeded, warm_start, warn_if_unconverged
 
 Pair = tuple[str, str]
 
@@ -34,8 +34,7 @@ def block_norms(
     generator = seeded(seed)
     norms, unconverged = {}, []
     for shallow, deep in pairs:
-        gradient = hessian.gradient[deep]
-        start = warm_start(top_vectors[deep], gradient, random_like(gradient, generator))
+        start = warm_start(hessian.guess[deep], top_vectors[deep], generator)
         operator = partial(_there_and_back, hessian, deep, shallow)
         # The root halves the relative error.
         solution = lanczos(operator, start, 2 * solver.tolerance, solver.max_steps)

@@ -15,6 +15,7 @@ Operator = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
 _LARGEST_BASIS = 20
 _KEPT_AT_RESTART = 6
 _FEWEST_STEPS = 2  # a first residual is small also for a multiple of the identity with a few outliers
+_STRICTEST_SHARE = 0.2  # of the tolerance
 _ROUGH_RESIDUAL = 0.5  # later steps turn the vector too little for their images to be worth computing
 
 
@@ -59,7 +60,8 @@ def lanczos(
         exhausted = remainder <= rounding or size + len(excluded) >= len(product)
         converged = exhausted or error <= max(tolerance * abs(value), rounding)
         is_rough = error > _ROUGH_RESIDUAL * abs(value)
-        if exhausted or (converged and steps >= _FEWEST_STEPS) or steps >= max_steps:
+        is_settled = size >= _FEWEST_STEPS and error <= max(tolerance * _scale_of_top(values), rounding)
+        if exhausted or is_settled or steps >= max_steps:
             is_zero = converged and abs(value) <= rounding
             return Solution(
                 0.0 if is_zero else value,
@@ -92,6 +94,15 @@ def power_iteration(
     residual = norm(following - value * vector) / (abs(value) or norm(following))
     # A negative value is the other end of the spectrum, however small its residual.
     return Solution(value, vector, None, residual, residual <= tolerance and value > 0)
+
+
+def _scale_of_top(values: NDArray[np.float64]) -> float:
+    """What the residual is held against: the top value, or less where the second is near it.
+
+    Among crowded eigenvalues, the residual can dip under the tolerance while the largest is still hidden.
+    """
+    top, gap = abs(float(values[-1])), float(values[-1] - values[-2])
+    return min(top, max(2 * gap, _STRICTEST_SHARE * top))
 
 
 def _project_out(vector: Tensor, basis: Sequence[Tensor]) -> NDArray[np.float64]:

@@ -15,6 +15,7 @@ from layerkeep.batches import Batch
 from layerkeep.curvature.fast_operators import FastOperators
 from layerkeep.errors import LayerkeepError
 from layerkeep.objective import Objective
+from layerkeep.prediction import Prediction
 
 
 @contextmanager
@@ -39,35 +40,35 @@ class _DenseEmbeddings(TorchFunctionMode):
         return func(*args, **({**kwargs, "sparse": False} if func is F.embedding else kwargs))
 
 
-def summed_loss(objective: Objective, batch: Batch, fast: bool) -> tuple[Tensor, int]:
-    """The sum of the batch's losses, and the units that its mean divides by."""
+def summed_loss(objective: Objective, batch: Batch, fast: bool) -> tuple[Tensor, Prediction]:
+    """The sum of the batch's losses, and what they were taken of."""
     with ExitStack() as stack:
         stack.enter_context(_DenseEmbeddings())
         if fast:
             stack.enter_context(FastOperators())
         prediction = objective.predict(batch)
-    return prediction.losses().sum(), prediction.units
+    return prediction.losses().sum(), prediction
+
+
+def derivatives(value: Tensor, parameters: Mapping[str, Tensor], **options: Any) -> dict[str, Tensor]:
+    """`torch.autograd.grad` by name, without the parameters that `value` does not depend on."""
+    if not value.requires_grad:
+        return {}
+    parts = torch.autograd.grad(value, list(parameters.values()), allow_unused=True, **options)
+    return {name: part for name, part in zip(parameters, parts, strict=True) if part is not None}
 
 
 class GradientGraph:
     """The gradient of a summed loss as a function of the parameters, without its values."""
 
-    def __init__(
-        self, loss: Tensor, parameters: Mapping[str, Tensor], total: dict[str, Tensor] | None
-    ) -> None:
-        """The gradient's values are added to `total`, for the parameters that the loss reaches."""
-        self._edges = {}
-        if not loss.requires_grad:
-            return
-        gradients = torch.autograd.grad(loss, list(parameters.values()), create_graph=True, allow_unused=True)
-        for name, gradient in zip(parameters, gradients, strict=True):
-            if gradient is None:
-                continue
-            if total is not None:
-                total[name] = total[name] + gradient.detach() if name in total else gradient.detach()
-            if gradient.requires_grad:
-                # Holding the tensors would cost a copy of the model for each chunk.
-                self._edges[name] = get_gradient_edge(gradient)
+    def __init__(self, loss: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        gradients = derivatives(loss, parameters, create_graph=True)
+        self.reached = set(gradients)
+        """The parameters that the loss depends on."""
+        # Holding the tensors would cost a copy of the model for each chunk.
+        self._edges = {
+            name: get_gradient_edge(part) for name, part in gradients.items() if part.requires_grad
+        }
 
     def product(self, direction: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The rows `wanted` of the Hessian times `direction`. Rows of zeros are left out."""

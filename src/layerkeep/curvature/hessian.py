@@ -10,7 +10,8 @@ from torch import Tensor
 
 from layerkeep.batches import Batch
 from layerkeep.curvature.chunking import batches_of, bytes_per_sample, even_size, probe_batch
-from layerkeep.curvature.graph import GradientGraph, summed_loss, twice_differentiable
+from layerkeep.curvature.first_guess import first_guess
+from layerkeep.curvature.graph import GradientGraph, derivatives, summed_loss, twice_differentiable
 from layerkeep.curvature.precision import full_precision
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.layers import Layer
@@ -41,17 +42,19 @@ class Hessian:
             layer.name: {name: trainable[name] for name in layer.parameters if name in trainable}
             for layer in layers
         }
+        self._all_parameters = {name: p for own in self.parameters.values() for name, p in own.items()}
         self._kept: list[GradientGraph] | None = None
         self._chunk_size = 1
         with sample.ranks.together():
-            gradient, units = self._with_fallback(self._record, self._record)
+            own_reached, guess, units = self._with_fallback(self._record, self._record)
         self._units = sample.ranks.total(units)
         if not self._units:
             raise LayerkeepError("The samples hold no scored target: every label is ignored or padding.")
-        reached = {name for names in sample.ranks.gather(list(gradient)) for name in names}
+        reached = {name for names in sample.ranks.gather(own_reached) for name in names}
         self.reached = [layer for layer, own in self.parameters.items() if reached.intersection(own)]
         """The layers that the loss depends on, shallow to deep."""
-        self.gradient = dict(zip(self.reached, self._mean(gradient, self.reached), strict=True))
+        self.guess = dict(zip(self.reached, self._mean(guess, self.reached), strict=True))
+        """Vectors that lean towards the top eigenvectors; they may be zero."""
 
     def product(self, direction: Mapping[str, Tensor], into: Sequence[str]) -> list[Tensor]:
         """Σ_m H_ℓm direction[m] for each layer ℓ of `into`."""
@@ -66,8 +69,7 @@ class Hessian:
         def multiply() -> dict[str, Tensor]:
             total: dict[str, Tensor] = {}
             for graph in self._graphs(sources):
-                for name, row in graph.product(pieces, wanted).items():
-                    total[name] = total[name] + row if name in total else row
+                _accumulate(total, graph.product(pieces, wanted))
                 del graph  # or two chunks' graphs would be alive at once
             return total
 
@@ -83,6 +85,15 @@ class Hessian:
         own = self.parameters[layer]
         pieces = vector.split([parameter.numel() for parameter in own.values()])
         return {name: piece.view(own[name].shape) for name, piece in zip(own, pieces, strict=True)}
+
+    def gradient(self) -> dict[str, Tensor]:
+        """Of the mean loss, for the reached layers."""
+        total: dict[str, Tensor] = {}
+        with self._sample.ranks.together():
+            for batch in self._batches():
+                loss, _ = summed_loss(self._objective, batch, False)
+                _accumulate(total, derivatives(loss, self._all_parameters))
+        return dict(zip(self.reached, self._mean(total, self.reached), strict=True))
 
     def mean_loss(self) -> float:
         """At the model's present weights, which need not be those of the Hessian."""
@@ -101,26 +112,28 @@ class Hessian:
             yield from self._kept
             return
         for batch in self._batches():
-            yield GradientGraph(summed_loss(self._objective, batch, self.fast)[0], sources, None)
+            yield GradientGraph(summed_loss(self._objective, batch, self.fast)[0], sources)
 
-    def _record(self) -> tuple[dict[str, Tensor], int]:
-        """Plan the chunks and pass over them once, for this rank's summed gradient and units."""
+    def _record(self) -> tuple[set[str], dict[str, Tensor], int]:
+        """Plan the chunks and pass over them once, for this rank's reached parameters, guess and units."""
         self._kept = None
         kept = self._plan()
-        parameters = {name: p for own in self.parameters.values() for name, p in own.items()}
-        gradient: dict[str, Tensor] = {}
+        reached: set[str] = set()
+        guess: dict[str, Tensor] = {}
         graphs, units = [], 0
         for index, batch in enumerate(self._batches()):
-            loss, count = summed_loss(self._objective, batch, self.fast)
-            graph = GradientGraph(loss, parameters, gradient)
-            units += count
+            loss, prediction = summed_loss(self._objective, batch, self.fast)
+            graph = GradientGraph(loss, self._all_parameters)
             if index == 0:
                 graph.refuse_once_differentiable()
+            reached |= graph.reached
+            _accumulate(guess, first_guess(prediction, loss, self._all_parameters))
+            units += prediction.units
             if kept:
                 graphs.append(graph)
-            del loss, graph
+            del loss, prediction, graph
         self._kept = graphs if kept else None
-        return gradient, units
+        return reached, guess, units
 
     def _plan(self) -> bool:
         """Choose the chunk size, and say whether all chunks can be kept."""
@@ -174,6 +187,11 @@ class Hessian:
                     "and look for a root, norm or logarithm taken at zero."
                 )
         return vectors
+
+
+def _accumulate(total: dict[str, Tensor], parts: Mapping[str, Tensor]) -> None:
+    for name, part in parts.items():
+        total[name] = total[name] + part if name in total else part
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def mean_traces(hessian: Hessian, seed: int) -> tuple[dict[str, float], dict[str
     for name in hessian.reached:
         draws: list[float] = []
         while len(draws) < _MOST_PROBES:
-            signs = random_like(hessian.gradient[name], generator).sign_()
+            signs = random_like(hessian.guess[name], generator).sign_()
             draws.append(signs.dot(hessian.product({name: signs}, [name])[0]).item() / len(signs))
             if len(draws) >= _FEWEST_PROBES:
                 means[name] = statistics.fmean(draws)

@@ -16,10 +16,6 @@ from layerkeep.layers import Layer
 from layerkeep.objective import Objective
 from layerkeep.sampling import Sample
 
-# The gradient has a part from every sample that curves the loss, so it keeps a warm start from
-# settling on the samples that dominated the layer above.
-_GRADIENT_SHARE = 0.3
-
 
 @dataclass(frozen=True)
 class Solver:
@@ -45,6 +41,7 @@ def solve_layers(
 
     Neighbouring layers are fragile to much the same change of the outputs. So the first products run
     one layer further back, and H_{ℓ−1,ℓ} v of the eigenvector v starts the next layer close to its own.
+    The first guess is mixed in, as other samples may dominate there.
     Further pairs come one at a time by deflation, which finds repeated eigenvalues too.
     """
     solver = solver or Solver()
@@ -55,12 +52,13 @@ def solve_layers(
         name = hessian.reached[index]
         below = hessian.reached[max(index - 1, 0) : index]
         operator = partial(_block_product, hessian, name, below)
-        gradient = hessian.gradient[name]
+        guess = hessian.guess[name]
         pairs: list[Solution] = []
-        for rank in range(min(top, len(gradient))):
-            start = random_like(gradient, generator)
+        for rank in range(min(top, len(guess))):
             if rank < len(handed_down):
-                start = warm_start(handed_down[rank], gradient, start)
+                start = warm_start(guess, handed_down[rank], generator)
+            else:
+                start = random_like(guess, generator)
             found = [pair.vector for pair in pairs]
             pairs.append(solve(operator, start, solver.tolerance, solver.max_steps, found))
         if solve is lanczos:
@@ -81,13 +79,15 @@ def random_like(vector: Tensor, generator: torch.Generator) -> Tensor:
     return words.view(torch.int16)[: len(vector)].to(vector).add_(0.5)
 
 
-def warm_start(guess: Tensor, gradient: Tensor, noise: Tensor) -> Tensor:
+def warm_start(guess: Tensor, hint: Tensor, generator: torch.Generator) -> Tensor:
+    """Equal parts of two vectors, signed so that they do not cancel, and some noise."""
+    start = random_like(guess, generator)
     # Noise overlaps an eigenvector by 1/√size: worth its extra steps in a small layer only.
-    start = noise.mul_(min(1.0, 30 / math.sqrt(len(noise))) / norm(noise))
-    for part, share in ((guess, 1.0), (gradient, _GRADIENT_SHARE)):
+    start.mul_(min(0.9, 30 / math.sqrt(len(start))) / norm(start))
+    for part, share in ((guess, 1.0), (hint, math.copysign(1.0, hint.dot(guess).item()))):
         if length := norm(part):
             start.add_(part, alpha=share / length)
-    return start if norm(start) > 1e-3 else guess.clone()
+    return start
 
 
 def warn_if_unconverged(names: Sequence[str]) -> None:

@@ -74,12 +74,13 @@ def analyze_update(
             quadratic = _quadratic(hessian, moved)
             terms = {n: _quadratic(hessian, {n: moved[n]}) if n in moved else 0.0 for n in delta}
             hessian.release()
+            linear = sum(part.dot(delta[name]).item() for name, part in hessian.gradient().items())
             # The same operators give both losses, so that their rounding cancels.
             before = hessian.mean_loss()
             scaled = {t: _loss_at(hessian, change, t) - before for t in sorted({*map(float, scales), 1.0})}
     return UpdateAnalysis(
         measured=scaled[1.0],
-        linear=sum(hessian.gradient[name].dot(vector).item() for name, vector in moved.items()),
+        linear=linear,
         quadratic=quadratic,
         layer_terms=terms,
         norms=norms,
