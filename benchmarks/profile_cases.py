@@ -25,7 +25,7 @@ class Logits(nn.Module):
 
 
 def build(name):
-    """Pretrained ResNet-18, or the first six blocks of DINOv2's pretrained ViT-S/14 under a new head."""
+    """Pretrained ResNet-18, or the first four blocks of DINOv2's pretrained ViT-S/14 under a new head."""
     torch.manual_seed(0)
     if name == "resnet18":
         return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
@@ -33,9 +33,9 @@ def build(name):
     model = transformers.AutoModelForImageClassification.from_pretrained(
         "facebook/dinov2-small",
         num_labels=1000,
-        num_hidden_layers=6,
-        out_features=["stage6"],
-        out_indices=[6],
+        num_hidden_layers=4,
+        out_features=["stage4"],
+        out_indices=[4],
         attn_implementation="eager",
     )
     model.dinov2.embeddings.mask_token.requires_grad_(False)  # nor can they take an unused parameter

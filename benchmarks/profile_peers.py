@@ -49,20 +49,21 @@ def with_paper_recipe(model, batch, steps):
     return sum((one * other).sum() for one, other in zip(vector, product, strict=True)).item()
 
 
-_STEPS = (*range(3, 13), 14, 16, 20, 25)
+_STEPS = (*range(3, 17), 18, 20, 25, 30)
 
-LADDERS = {
-    "PyHessian": [
-        [partial(with_pyhessian, tol=tol) for tol in (0.1, 0.05, 0.02, 0.01, 5e-3, 2e-3, 1e-3, 1e-4)]
-    ],
-    "hessian-eigenthings": [
-        [partial(with_eigenthings, steps=steps, method=method) for steps in _STEPS]
-        for method in ("autograd", "finite_difference")
-    ],
-    # With tol=1 ARPACK stops after its first ncv steps; the second ladder lets it decide by layer.
-    "curvlinops": [
-        [partial(with_curvlinops, ncv=steps, tol=1) for steps in _STEPS],
-        [partial(with_curvlinops, ncv=4, tol=tol) for tol in (0.2, 0.1, 0.05, 0.02, 0.01)],
-    ],
-}
+
+def eigenthings_ladder(method, fewest_steps=0):
+    return [partial(with_eigenthings, steps=n, method=method) for n in _STEPS if n >= fewest_steps]
+
+
+def curvlinops_ladder(fewest_steps):
+    """With tol=1, ARPACK stops after its first ncv steps."""
+    return [partial(with_curvlinops, ncv=n, tol=1) for n in _STEPS if n >= fewest_steps]
+
+
+PEERS = ("PyHessian", "hessian-eigenthings", "curvlinops")
+PYHESSIAN = [
+    partial(with_pyhessian, tol=tol) for tol in (0.1, 0.05, 0.02, 0.01, 5e-3, 2e-3, 1e-3, 1e-4, 1e-5)
+]
+CURVLINOPS_BY_TOLERANCE = [partial(with_curvlinops, ncv=4, tol=tol) for tol in (0.2, 0.1, 0.05, 0.02, 0.01)]
 PAPER_RECIPE = partial(with_paper_recipe, steps=15)

@@ -1,10 +1,13 @@
 """Time a full profile against PyHessian, hessian-eigenthings, curvlinops and the paper's recipe.
 
-    OMP_NUM_THREADS=1 python benchmarks/profile_speed.py resnet18 IMAGENET.parquet
+    export OMP_NUM_THREADS=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184
+    python benchmarks/profile_speed.py resnet18 IMAGENET.parquet
 
 layerkeep runs with its defaults. Each peer gets, for each batch and with hindsight, the cheapest
-setting that brings every layer within 1% of the reference; the search is not timed. Times are the
-process's CPU time on one thread.
+setting that brings every layer within 1% of the reference; the search is not timed. The row
+"layerkeep, tuned" gets the same hindsight. Times are the process's CPU time on one thread. The
+MALLOC settings make glibc keep freed memory, for all alike: on a virtual machine, page faults
+otherwise make the times erratic.
 """
 
 import argparse
@@ -17,7 +20,14 @@ from statistics import geometric_mean
 
 import torch
 from profile_cases import build, imagenet_batch, machine
-from profile_peers import LADDERS, PAPER_RECIPE
+from profile_peers import (
+    CURVLINOPS_BY_TOLERANCE,
+    PAPER_RECIPE,
+    PEERS,
+    PYHESSIAN,
+    curvlinops_ladder,
+    eigenthings_ladder,
+)
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 import layerkeep as lk
@@ -50,8 +60,8 @@ def reference_eigenvalue(model, batch, layer):
     return float(eigsh(operator, k=1, which="LA", ncv=8, tol=1e-3, v0=start, return_eigenvectors=False)[0])
 
 
-def attempt(solve, model, batch, layers, reference, allowed_error=ALLOWED_ERROR, time_limit=math.inf):
-    """Seconds and the largest error, or None as soon as a layer misses or the time is up."""
+def attempt(solve, model, batch, layers, reference, allowed_error=ALLOWED_ERROR):
+    """Seconds and the largest error, or None as soon as a layer misses."""
     seconds = worst = 0.0
     for layer in list(layers):
         select(model, layer)
@@ -63,46 +73,57 @@ def attempt(solve, model, batch, layers, reference, allowed_error=ALLOWED_ERROR,
         if worst > allowed_error:
             layers.insert(0, layers.pop(layers.index(layer)))  # the next setting tries it first
             return None
-        if seconds > time_limit:
-            return None
     return {"seconds": seconds, "error": worst, "setting": solve.keywords}
 
 
-def first_success(ladder, model, batch, layers, reference, time_limit=math.inf):
-    search_ends = time.process_time() + time_limit
-    for solve in ladder:
-        result = attempt(solve, model, batch, layers, reference, time_limit=time_limit)
-        if result or time.process_time() > search_ends:
-            return result
-    return None
+def first_success(ladder, model, batch, layers, reference):
+    results = (attempt(solve, model, batch, layers, reference) for solve in ladder)
+    return next(filter(None, results), None)
 
 
-def best_attempts(model, batch, layers, reference):
-    """A peer's further ladders are tried only while they could still make it the fastest peer."""
-    best = {
-        peer: first_success(ladders[0], model, batch, layers, reference) for peer, ladders in LADDERS.items()
-    }
-    for peer, ladders in LADDERS.items():
-        for ladder in ladders[1:]:
-            fastest = min((result["seconds"] for result in best.values() if result), default=math.inf)
-            if best[peer] is None or best[peer]["seconds"] < 2 * fastest:
-                best[peer] = first_success(ladder, model, batch, layers, reference, fastest) or best[peer]
-    return best
+def fastest(results):
+    return min(filter(None, results), key=lambda result: result["seconds"], default=None)
 
 
-def measure(model, batch, layers):
-    reference = {layer.name: reference_eigenvalue(model, batch, layer) for layer in layers}
+def best_attempts(*problem):
+    found = {"PyHessian": first_success(PYHESSIAN, *problem)}
+    exact = first_success(eigenthings_ladder("autograd"), *problem)
+    # The other ladders run Lanczos too, so they start near the steps that this one needed.
+    steps = exact["setting"]["steps"] if exact else 0
+    differences = first_success(eigenthings_ladder("finite_difference", steps)[:2], *problem)
+    found["hessian-eigenthings"] = fastest([exact, differences])
+    found["curvlinops"] = first_success(curvlinops_ladder(steps - 2), *problem)
+    # Letting ARPACK stop by layer is tried only where curvlinops is within reach of the fastest.
+    if not found["curvlinops"] or found["curvlinops"]["seconds"] < 2 * fastest(found.values())["seconds"]:
+        found["curvlinops"] = fastest([found["curvlinops"], first_success(CURVLINOPS_BY_TOLERANCE, *problem)])
+    return found
+
+
+def run_layerkeep(model, batch, layers, reference, **setting):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(any(name in layer.parameters for layer in layers))
-
     start = time.process_time()
-    found = lk.profile(model, [batch]).eigenvalues
+    found = lk.profile(model, [batch], **setting).eigenvalues
     seconds = time.process_time() - start
     error = max(abs(found[name] / value - 1) for name, value in reference.items())
-    results = {"layerkeep": {"seconds": seconds, "error": error, "setting": "defaults"}}
-    order = layers[::-1]
-    results |= best_attempts(model, batch, order, reference)
-    results["paper's recipe"] = attempt(PAPER_RECIPE, model, batch, order, reference, allowed_error=math.inf)
+    return {"seconds": seconds, "error": error, "setting": setting or "defaults"}
+
+
+def measure(case, model, batch, layers):
+    reference = {layer.name: reference_eigenvalue(model, batch, layer) for layer in layers}
+    problem = model, batch, layers[::-1], reference
+    before = run_layerkeep(*problem)
+    results = best_attempts(*problem)
+    # Timed on both sides of the peers, in case the machine's speed drifts.
+    after = run_layerkeep(*problem)
+    results = {"layerkeep": after | {"seconds": (before["seconds"] + after["seconds"]) / 2}} | results
+    results["paper's recipe"] = attempt(PAPER_RECIPE, *problem, allowed_error=math.inf)
+    tuned = (run_layerkeep(*problem, tolerance=tolerance) for tolerance in (0.2, 0.1, 0.05, 0.02))
+    results["layerkeep, tuned"] = next((run for run in tuned if run["error"] <= ALLOWED_ERROR), None)
+    if case == "vit":
+        # How much is owed to the choice of kernel for linear layers, which depends on the processor.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            results["layerkeep, no oneDNN"] = run_layerkeep(*problem)
     return results
 
 
@@ -130,7 +151,7 @@ def main():
         key = f"{options.case} {samples} {pixels} {index}"
         if key not in log:
             log[key] = measure(
-                model, imagenet_batch(options.images, index * samples, samples, pixels), layers
+                options.case, model, imagenet_batch(options.images, index * samples, samples, pixels), layers
             )
             if options.log:
                 options.log.write_text(json.dumps(log, indent=1))
@@ -143,9 +164,7 @@ def main():
 
     print("Time over layerkeep's, geometric mean:")
     for run in runs:
-        run["fastest peer"] = min(
-            filter(None, map(run.get, LADDERS)), key=lambda r: r["seconds"], default=None
-        )
+        run["fastest peer"] = fastest(map(run.get, PEERS))
     for name in list(runs[0])[1:]:
         ratios = [run[name]["seconds"] / run["layerkeep"]["seconds"] for run in runs if run[name]]
         if ratios:
