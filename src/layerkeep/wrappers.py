@@ -1,7 +1,8 @@
 """Names of parameters and modules that stay the same under torch.compile, DataParallel and DDP."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 from torch import nn
 
@@ -26,29 +27,40 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Every module once, in registration order, without the wrappers' share of its name."""
     if not isinstance(model, nn.Module):
         raise LayerkeepError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    return dict(_walk(model, "", set()))
+    found: dict[int, tuple[str, nn.Module]] = {}
+    _collect(model, "", found)
+    return dict(found.values())
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Every parameter once (a tied one under its first name), frozen ones included."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for prefix, module in named_modules(model).items():
-        for name, parameter in module.named_parameters(prefix=prefix, recurse=False):
+        for name, parameter in _own(module, "_parameters"):
+            if parameter is None or id(parameter) in found:
+                continue
             if type(parameter) is not nn.Parameter:
                 _refuse_sharded(parameter)
-            found.setdefault(id(parameter), (name, parameter))
+            found[id(parameter)] = f"{prefix}.{name}" if prefix else name, parameter
     return dict(found.values())
 
 
-def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+def _collect(module: nn.Module, name: str, found: dict[int, tuple[str, nn.Module]]) -> None:
     module = unwrap(module)
-    if id(module) in seen:
+    if id(module) in found:
         return
-    seen.add(id(module))
     _refuse_sharded(module)
-    yield name, module
-    for child_name, child in module.named_children():
-        yield from _walk(child, f"{name}.{child_name}" if name else child_name, seen)
+    found[id(module)] = name, module
+    for child_name, child in _own(module, "_modules"):
+        if child is not None:
+            _collect(child, f"{name}.{child_name}" if name else child_name, found)
+
+
+def _own(module: nn.Module, registry: str) -> Iterable[tuple[str, Any]]:
+    """The model is walked at every step, and torch's generators take twice as long as its private dicts."""
+    if type(members := vars(module).get(registry)) is dict:
+        return members.items()
+    return module.named_children() if registry == "_modules" else module.named_parameters(recurse=False)
 
 
 def _refuse_sharded(part: object) -> None:

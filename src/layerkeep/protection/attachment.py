@@ -13,7 +13,7 @@ from layerkeep.protection.binding import some
 from layerkeep.protection.budget import within_budget
 from layerkeep.protection.forecast import forecast_drift
 from layerkeep.protection.outside_changes import OutsideChanges
-from layerkeep.protection.paths import PathStep
+from layerkeep.protection.paths import PathRecorder
 from layerkeep.protection.protector import Protector
 from layerkeep.protection.pull import Pull, Solver
 from layerkeep.protection.settings import FROM_STEPS, Settings
@@ -42,7 +42,7 @@ class Attachment:
     def __init__(self, protector: Protector, optimizer: object) -> None:
         self._protector, self._optimizer = protector, innermost(optimizer)
         self._is_implicit = has_known_step_size(self._optimizer)
-        self._path_step: PathStep | None = None
+        self._paths = PathRecorder()
         self._outside = OutsideChanges()
         self.check(protector.settings)
         if not self._held(protector.parameters()):
@@ -67,8 +67,7 @@ class Attachment:
         if protector.settings.budget is not None:
             protector.warn_of_unseen_drift()
         if protector.settings.importance in FROM_STEPS:
-            with torch.no_grad():
-                self._path_step = PathStep(self._held(protector.parameters()), gradient_scale)
+            self._paths.begin(self._held(protector.parameters()), gradient_scale)
         return None if self._is_implicit else self._add_penalty_gradient(gradient_scale)
 
     def after_update(self) -> None:
@@ -79,10 +78,7 @@ class Attachment:
                 pull = self._pull(parameters)
                 if pull.after_step(protector.settings.strength):
                     self._settle(pull, parameters)
-        if self._path_step:
-            with torch.no_grad():
-                self._path_step.finish(protector.settings.importance, protector.progress)
-            self._path_step = None
+        self._paths.finish(protector.settings.importance, protector.progress)
         self._outside.watch(parameters)
 
     @contextmanager
@@ -115,6 +111,7 @@ class Attachment:
             return
         self.is_active = False
         self._unhook()
+        self._paths = PathRecorder()  # frees its copies
         self._spare_loaded_weights()
         self._settle_now()
         # The next optimizer has other step sizes.

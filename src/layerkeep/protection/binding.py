@@ -33,8 +33,10 @@ class Binding:
         if missing:
             parameters = self._under_old_names(parameters, missing)
         for term in memory.terms:
-            _check_shapes(term, parameters)
-            term.follow(parameters[term.names[0]])
+            parameter = parameters[term.names[0]]
+            if term.block or parameter.shape != term.anchor.shape:
+                _check_shapes(term, parameters)
+            term.follow(parameter)
         self._last_seen = parameters
         self._wrapped = tuple({name.rpartition(".")[0] + "." for name in missing})
         return parameters

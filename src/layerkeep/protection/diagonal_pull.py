@@ -4,6 +4,8 @@ Its cost is the memory that it reads, so it reads each number once and skips wha
 """
 
 import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -24,11 +26,15 @@ class _Piece(NamedTuple):
     values: Tensor
 
 
-class _Plan(NamedTuple):
+@dataclass
+class _Plan:
     centre: Tensor
     values: Tensor
     pieces: list[_Piece]
     one: Tensor
+    last_pull: float | None = None
+    shares: list[Tensor] | None = None
+    """Each piece's, kept for as long as the pull stays the same."""
 
 
 _PLANS: dict[int, _Plan] = {}
@@ -41,16 +47,35 @@ def pull_diagonal_(weights: Tensor, term: Term, strength: float, size: StepSize)
     if pull < 1 / LARGEST_PULL:
         return
     plan = _plan(term)
-    moment = None if size.second_moment is None else corner(size.second_moment, weights.shape)
-    for place, centre, values in plan.pieces:
-        if moment is None:
-            total = values.add(plan.one, alpha=1 / pull)
-        else:
-            # The root as 1 / rsqrt: the CPU's sqrt is slower, and several times so on zeros.
-            total = (moment[place] if place else moment).rsqrt()
-            torch.addcdiv(values, plan.one, total, value=1 / pull, out=total)
-            total.add_(plan.one, alpha=max(size.epsilon / pull, 1 / LARGEST_PULL))
-        (weights[place] if place else weights).lerp_(centre, torch.div(values, total, out=total))
+    if size.second_moment is None:
+        shares = _plain_shares(plan, pull)
+    else:
+        shares = _adaptive_shares(plan, pull, corner(size.second_moment, weights.shape), size.epsilon)
+    for (place, centre, _), share in zip(plan.pieces, shares, strict=True):
+        (weights[place] if place else weights).lerp_(centre, share)
+
+
+def _plain_shares(plan: _Plan, pull: float) -> Iterable[Tensor]:
+    def share(values: Tensor) -> Tensor:
+        total = values.add(plan.one, alpha=1 / pull)
+        return torch.div(values, total, out=total)
+
+    if pull != plan.last_pull:
+        # Under a rate that changes at every step, keeping them would only cost memory.
+        plan.last_pull, plan.shares = pull, None
+        return (share(piece.values) for piece in plan.pieces)
+    if plan.shares is None:
+        plan.shares = [share(piece.values) for piece in plan.pieces]
+    return plan.shares
+
+
+def _adaptive_shares(plan: _Plan, pull: float, moment: Tensor, epsilon: float) -> Iterator[Tensor]:
+    for place, _, values in plan.pieces:
+        # The root as 1 / rsqrt: the CPU's sqrt is slower, and several times so on zeros.
+        total = (moment[place] if place else moment).rsqrt()
+        torch.addcdiv(values, plan.one, total, value=1 / pull, out=total)
+        total.add_(plan.one, alpha=max(epsilon / pull, 1 / LARGEST_PULL))
+        yield torch.div(values, total, out=total)
 
 
 def _plan(term: Term) -> _Plan:

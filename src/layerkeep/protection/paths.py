@@ -1,6 +1,6 @@
 """Importances that are learned from the optimizer's steps: SI and RWalk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,27 +14,45 @@ RWALK_NEWEST_SHARE = 0.1
 RWALK_DAMPING = 1e-8
 
 
-class PathStep:
-    """One step: made when the task's gradients are ready, and finished when the weights have moved."""
+class PathRecorder:
+    """Adds up the steps. Its copies are reused, since fresh memory costs more than the arithmetic."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], gradient_scale: Tensor | float) -> None:
-        self._before = {
-            name: (parameter, parameter.detach().clone(), parameter.grad.to_dense() / gradient_scale)
-            for name, parameter in parameters.items()
-            if parameter.grad is not None
-        }
+    def __init__(self) -> None:
+        self._copies: dict[str, tuple[Tensor, Tensor]] = {}
+        self._stepping: dict[str, Tensor] = {}
 
+    @torch.no_grad()
+    def begin(self, parameters: Mapping[str, Tensor], gradient_scale: Tensor | float) -> None:
+        """The task's gradients are ready."""
+        self._stepping = {}
+        for name, parameter in parameters.items():
+            if parameter.grad is None:
+                continue
+            if name not in self._copies or not _is_alike(self._copies[name][0], parameter):
+                self._copies[name] = torch.empty_like(parameter), torch.empty_like(parameter)
+            before, gradient = self._copies[name]
+            before.copy_(parameter)
+            torch.div(parameter.grad.to_dense(), gradient_scale, out=gradient)
+            self._stepping[name] = parameter
+
+    @torch.no_grad()
     def finish(self, importance: str, progress: Progress) -> None:
-        for name, (parameter, before, gradient) in self._before.items():
-            move = parameter - before
-            path = _running(progress, "path", name, torch.zeros_like(before))
+        """The weights have moved."""
+        for name, parameter in self._stepping.items():
+            before, gradient = self._copies[name]
+            path = _running(progress, "path", name, before, torch.zeros_like)
             if importance == "si":
-                _running(progress, "start", name, before)
+                _running(progress, "start", name, before, torch.clone)
+            move = torch.sub(parameter, before, out=before)
+            if importance == "si":
                 path.addcmul_(gradient, move, value=-1)
             else:
                 squares = gradient.square()
-                fisher = _running(progress, "fisher", name, squares).lerp_(squares, RWALK_NEWEST_SHARE)
-                path.addcdiv_(gradient * move, 0.5 * fisher * move.square() + RWALK_DAMPING, value=-1)
+                fisher = _running(progress, "fisher", name, squares, torch.clone)
+                fisher.lerp_(squares, RWALK_NEWEST_SHARE)
+                distance = torch.mul(move, move, out=squares).mul_(fisher).mul_(0.5).add_(RWALK_DAMPING)
+                path.addcdiv_(gradient.mul_(move), distance, value=-1)
+        self._stepping = {}
 
 
 def synaptic_intelligence(progress: Progress, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -71,13 +89,20 @@ def _finished(progress: Progress, kind: str, parameters: Mapping[str, Tensor]) -
     return {name: _grown(tensor, torch.zeros_like(parameters[name])) for name, tensor in running.items()}
 
 
-def _running(progress: Progress, kind: str, name: str, first: Tensor) -> Tensor:
+def _running(
+    progress: Progress, kind: str, name: str, like: Tensor, first: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """A running value, which starts as `first(like)` and grows with its parameter."""
     tensors = progress.of_kind(kind)
     if name not in tensors:
-        tensors[name] = first
-    elif (tensors[name].shape, tensors[name].device) != (first.shape, first.device):
-        tensors[name] = _grown(tensors[name], first.clone())
+        tensors[name] = first(like)
+    elif (tensors[name].shape, tensors[name].device) != (like.shape, like.device):
+        tensors[name] = _grown(tensors[name], first(like))
     return tensors[name]
+
+
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
 
 
 def _grown(old: Tensor, filler: Tensor) -> Tensor:

@@ -41,12 +41,16 @@ class Pull:
     def after_step(self, strength: float | None) -> bool:
         """Do the cheap part, and say whether it is time to `settle`. Without a strength, all terms wait."""
         progress, waiting = self._progress, 0
-        for term, weight in zip(self._terms, self._weights, strict=True):
+        # Backwards, since the weights that the optimizer wrote last may still be in the cache.
+        for term, weight in zip(reversed(self._terms), reversed(self._weights), strict=True):
+            name = term.names[0]
+            if term.basis is None and strength is not None and name not in progress.rates:
+                if size := self._sizes.get(name):
+                    part = corner(self._parameters[name], term.anchor.shape)
+                    pull_diagonal_(part, term, strength * weight, size)
+                continue
             for name, part in zip(term.names, term.parts(self._parameters), strict=True):
                 if (size := self._sizes.get(name)) is None:
-                    continue
-                if term.basis is None and strength is not None and name not in progress.rates:
-                    pull_diagonal_(part, term, strength * weight, size)
                     continue
                 waiting += part.numel()
                 progress.rates[name] = progress.rates.get(name, 0.0) + size.rate

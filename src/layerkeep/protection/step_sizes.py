@@ -3,8 +3,7 @@
 A pull of this size after the step has the same fixed point as the penalty's gradient before it.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from torch.optim import Optimizer
 from layerkeep.errors import LayerkeepError
 
 
-@dataclass(frozen=True)
-class StepSize:
+class StepSize(NamedTuple):
     """rate / (√second_moment + epsilon), or just `rate` without a second moment."""
 
     rate: float

@@ -94,7 +94,7 @@ class Term:
 
 
 def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return tensor if tensor.shape == tuple(shape) else tensor[tuple(slice(size) for size in shape)]
+    return tensor if tensor.shape == shape else tensor[tuple(slice(size) for size in shape)]
 
 
 def anchored(term: Term, parameters: Mapping[str, Tensor], own_anchors: bool) -> Term:
