@@ -18,6 +18,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ from torch.utils.data import TensorDataset
 from torchvision.models.resnet import BasicBlock, resnet18
 
 import layerkeep as lk
+from layerkeep.protection import consolidation
 
 CLASSES, BATCH, STRENGTH = 100, 16, 30.0
 OPTIMIZERS = {
@@ -264,9 +266,18 @@ def fisher_costs(samples, peer_samples, size, rounds, peers):
             model.zero_grad()
             F.cross_entropy(model(rows), labels).backward()
 
+    calibrations, calibrate = [], consolidation.drift_factor
+
+    def timed_calibration(*arguments):
+        start = time.process_time()
+        factor = calibrate(*arguments)
+        calibrations.append(time.process_time() - start)
+        return factor
+
     def consolidate():
         keeper = lk.Keeper(model, importance="fisher")
-        keeper.consolidate(batches, samples=None)
+        with mock.patch.object(consolidation, "drift_factor", timed_calibration):
+            keeper.consolidate(batches, samples=None)
         keeper.close()
 
     arms = {"forward and backward": passes, "layerkeep consolidate": consolidate}
@@ -277,6 +288,9 @@ def fisher_costs(samples, peer_samples, size, rounds, peers):
             arms[f"{name}, batch {best}"] = partial(functions[name], best)
     seconds = take_turns(arms, rounds)
     each = {name: [value / counts.get(name, peer_samples) for value in own] for name, own in seconds.items()}
+    # Besides the Fisher, consolidate calibrates the forecast, which no peer has.
+    wholes = zip(seconds["layerkeep consolidate"], calibrations, strict=True)
+    each["layerkeep, without the calibration"] = [(whole - part) / samples for whole, part in wholes]
     return summarise(each, "forward and backward")
 
 
@@ -284,7 +298,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", choices=["step", "fisher"])
     parser.add_argument("--step-rounds", type=int, default=30)
-    parser.add_argument("--fisher-rounds", type=int, default=3)
+    parser.add_argument("--fisher-rounds", type=int, default=7)
     parser.add_argument("--samples", type=int, default=1000, help="consolidate's default")
     parser.add_argument("--peer-samples", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=64, help="of the Fisher's data")

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 from torch import nn
 
 
@@ -135,3 +136,32 @@ def example(name, samples=7):
 
 
 EXAMPLES = ("convolutional", "attention", "time-first attention", "awkward")
+
+
+@st.composite
+def random_networks(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    axes, channels = draw(st.integers(1, 3)), 2
+    inputs = torch.randn(
+        draw(st.integers(1, 8)), channels, *[draw(st.integers(3, 5))] * axes, dtype=torch.float64
+    )
+    model = nn.Sequential().double().eval()
+    for _ in range(draw(st.integers(1, 3))):
+        width, stride, kernel = (
+            draw(st.sampled_from([2, 4])),
+            draw(st.integers(1, 2)),
+            draw(st.integers(1, 3)),
+        )
+        dilation = draw(st.integers(1, 2))
+        padding = "same" if stride == 1 and kernel != 2 else dilation * (kernel // 2)
+        convolution = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1]
+        groups, bias = draw(st.sampled_from([1, 2])), draw(st.booleans())
+        model.append(convolution(channels, width, kernel, stride, padding, dilation, groups, bias))
+        batch_norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[axes - 1](width)
+        model.append(draw(st.sampled_from([batch_norm, nn.GroupNorm(1, width), nn.PReLU(width)])))
+        model.append(draw(st.sampled_from([nn.ELU(inplace=True), nn.GELU(), nn.Dropout()])))
+        channels = width
+    last = model.double().eval()(inputs).shape[-1]
+    model.extend([nn.Linear(last, 2), nn.ReLU(inplace=True), nn.Flatten()])
+    model.append(nn.Linear(model.double()(inputs).shape[1], 3))
+    return model.double(), inputs, torch.randint(3, (len(inputs),))

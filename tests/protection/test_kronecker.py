@@ -5,7 +5,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from keeper_oracles import EXAMPLES, batched, dense_fisher, example, gradients, shift_, stored
+from keeper_oracles import (
+    EXAMPLES,
+    batched,
+    dense_fisher,
+    example,
+    gradients,
+    random_networks,
+    shift_,
+    stored,
+)
 from torch import nn
 
 import layerkeep as lk
@@ -30,7 +39,10 @@ def dense(left, right, values):
 
 
 def cell_means(matrix, left, right):
-    return torch.stack([(cell * matrix).sum() / cell.trace() for cell in cell_projectors(left, right)])
+    rows, columns = (torch.stack(projectors(vectors)) for vectors in (left, right))
+    folded = matrix.reshape(len(left), len(right), len(left), len(right))
+    sums = torch.einsum("aij,ikjl,bkl->ab", rows, folded, columns)
+    return (sums / torch.outer(torch.einsum("aii->a", rows), torch.einsum("bkk->b", columns))).flatten()
 
 
 def random_basis(rows, columns, rank):
@@ -65,9 +77,17 @@ def test_the_operator_equals_its_dense_matrix(rows, columns, rank, new_rank, pos
 @pytest.mark.parametrize("room", [100_000, 0])
 def test_values_are_the_dense_fisher_in_the_stored_basis(name, room, monkeypatch):
     monkeypatch.setattr(kronecker, "_LEAST_ROOM", room)
-    model, inputs, targets = example(name)
+    assert_dense_fisher_in_the_stored_basis(*example(name), size=4)
+
+
+@given(random_networks(), st.integers(1, 8))
+def test_random_architectures_and_batchings_equal_the_dense_fisher(network, size):
+    assert_dense_fisher_in_the_stored_basis(*network, size)
+
+
+def assert_dense_fisher_in_the_stored_basis(model, inputs, targets, size):
     keeper = lk.Keeper(model)
-    keeper.consolidate(batched(inputs, targets, 4), exact=True)
+    keeper.consolidate(batched(inputs, targets, size), exact=True)
     for term in keeper._protector.memory.terms:
         fisher = dense_fisher(model, inputs, term.names)
         if term.block is None:

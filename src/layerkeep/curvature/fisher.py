@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from layerkeep.curvature.sample_gradients import SampleGradients, Signal
+from layerkeep.curvature.small_maps import SmallMaps
 from layerkeep.curvature.uses import Use, add_powers
 from layerkeep.errors import LayerkeepError
 from layerkeep.likelihoods import fisher_columns
@@ -91,7 +92,8 @@ def mean_gradient_powers(
     objective: Objective, sample: Sample, parameters: Mapping[str, Tensor], signal: Signal, power: int = 2
 ) -> dict[str, Tensor]:
     """The mean of |gradient|^power over the samples (or scored tokens), for the parameters reached."""
-    gradients, sums = SampleGradients(objective, parameters, signal), DiagonalSums(parameters, power)
+    gradients = SampleGradients(objective, parameters, signal, small_maps=SmallMaps())
+    sums = DiagonalSums(parameters, power)
     with sample.ranks.together():
         for chunk in sample:
             for found in gradients(chunk):

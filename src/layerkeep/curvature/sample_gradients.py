@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from layerkeep.curvature.small_maps import SmallMaps
 from layerkeep.curvature.taps import Tap, Tapping
 from layerkeep.curvature.uses import DenseUse, Use
 from layerkeep.objective import Objective
@@ -44,9 +45,11 @@ class SampleGradients:
         parameters: Mapping[str, Tensor],
         signal: Signal,
         together: Iterable[Sequence[str]] = (),
+        small_maps: SmallMaps | None = None,
     ) -> None:
         self._objective, self._parameters, self._signal = objective, parameters, signal
         self._together = [set(group) for group in together]
+        self._small_maps = small_maps
         self._orders: dict[_TapKey, Order | None] | None = None
         self._spread = False
         self.units = 0
@@ -67,7 +70,7 @@ class SampleGradients:
 
     def _forward(self, chunk: Chunk, parameters: Mapping[str, Tensor], spread: bool) -> _Pass:
         size = len(chunk.indices)
-        with Tapping(parameters, size if spread and size > 1 else None) as tapping:
+        with Tapping(parameters, size if spread and size > 1 else None, self._small_maps) as tapping:
             prediction = self._objective.predict(chunk.batch)
         return _Pass(prediction, tapping.taps, tapping.has_spread)
 

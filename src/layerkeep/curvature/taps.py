@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from layerkeep.curvature.small_maps import SmallMaps
 from layerkeep.curvature.uses import DenseUse, EmbeddingUse, MatrixShape, MatrixUse, Use, Window
 from layerkeep.prediction import working_dtype
 
@@ -48,12 +49,14 @@ class Tapping(TorchFunctionMode):
     sample instead, which gives the samples rows of their own.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], spread_to: int | None = None) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], spread_to: int | None, small_maps: SmallMaps | None
+    ) -> None:
         super().__init__()
         self.taps: list[Tap] = []
         self.has_spread = False
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._spread_to = spread_to
+        self._spread_to, self._small_maps = spread_to, small_maps
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -65,7 +68,10 @@ class Tapping(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is F.embedding and self._spread_to and args[0].ndim == 2 and len(args[0]) == 1:
             args, self.has_spread = (args[0].expand(self._spread_to, -1), *args[1:]), True
-        output = func(*args, **kwargs)
+        if self._small_maps and reader is _convolution and len(args) > 1 and id(args[1]) in self._names:
+            output = self._small_maps.convolve(func, *args, **kwargs)
+        else:
+            output = func(*args, **kwargs)
         try:
             found = reader(self._names, output, *args, **kwargs) if output.requires_grad else None
         except TypeError:

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from layerkeep.curvature.fast_linear import times_transposed
+
 _CPU_SLICE_ELEMENTS = 2**18  # stays in a core's cache
 _DEVICE_SLICE_ELEMENTS = 2**25
 _MOST_POSITIONS_FOR_PAIRS = 4
@@ -209,12 +211,21 @@ def _add_by_pairs(matrix: Tensor, gradients: Tensor, inputs: Tensor, power: int)
     if power == 1:
         matrix.baddbmm_(gradients[:, 0].abs().mT, inputs[:, 0].abs())
         return
-    for first in range(positions):
-        left, right = (
-            (factor[:, first:] * factor[:, first : first + 1]).flatten(1, 2) for factor in (gradients, inputs)
-        )
-        left[:, samples:] *= 2
+    left, right = _pair_products(gradients), _pair_products(inputs)
+    left[:, positions * samples :] *= 2
+    if len(matrix) == 1:
+        matrix[0] += times_transposed(left[0].T, right[0].T)
+    else:
         matrix.baddbmm_(left.mT, right)
+
+
+def _pair_products(factor: Tensor) -> Tensor:
+    """From [groups, positions, samples, size], each pair of positions once, and the squares first."""
+    positions = factor.shape[1]
+    products = factor.new_empty(len(factor), math.comb(positions + 1, 2), *factor.shape[2:])
+    for gap, part in enumerate(products.split(list(range(positions, 0, -1)), 1)):
+        torch.mul(factor[:, gap:], factor[:, : positions - gap], out=part)
+    return products.flatten(1, 2)
 
 
 Use: TypeAlias = DenseUse | EmbeddingUse | MatrixUse
