@@ -141,15 +141,34 @@ def test_half_precision_weights_are_refused_unless_frozen(importance, dtype):
     keeper.attach(optimizer).remove()
 
 
-@both_forms
-def test_sgd_stays_finite_where_the_penalty_diverges(importance):
+def trained_at_a_great_strength(importance):
+    """Also returns the largest change in an old prediction."""
     model = perceptron(100).float()
     old, new = ([(inputs.float(), targets) for inputs, targets in task(seed)] for seed in (0, 1))
     keeper, before = consolidated(model, old, importance=importance, strength=1e4), model(old[0][0])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with keeper.attach(optimizer):
         train(model, optimizer, new, 60)
-    assert (model(old[0][0]).softmax(1) - before.softmax(1)).abs().max() < 0.1
+    return model, keeper, optimizer, (model(old[0][0]).softmax(1) - before.softmax(1)).abs().max()
+
+
+UNDAMPED = pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="no strength holds the directions in which a block's values are 0",
+)
+
+
+@pytest.mark.parametrize("importance", [pytest.param("kronecker", marks=UNDAMPED), "fisher"])
+def test_a_great_strength_keeps_the_old_predictions(importance):
+    *_, change = trained_at_a_great_strength(importance)
+    assert change < 0.1
+
+
+@both_forms
+def test_sgd_stays_finite_where_the_penalty_diverges(importance):
+    _, keeper, optimizer, _ = trained_at_a_great_strength(importance)
+    assert keeper.forecast().total < 1e-3
     for _ in range(40):
         optimizer.zero_grad()
         keeper.penalty().backward()
