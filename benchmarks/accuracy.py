@@ -18,6 +18,8 @@ SEQUENCES = {
     "cifar100": ("cifar100-keeper", {1: 30, 2: 100, 0.5: 3}),
     "permuted-sgd": ("permuted-mnist-sgd", {1: 30, 2: 100}),
     "permuted-adam": ("permuted-mnist-adam", {1: 100, 2: 100}),
+    "pacs": ("pacs-keeper", {1: 100, 1.5: 1000}),
+    "text": ("text-keeper", {1: 100, 1.5: 300}),
 }
 
 
@@ -44,6 +46,12 @@ def report(label: str, recipe: str, overrides: dict[str, Any]) -> list[float]:
     accuracies = [100 * test["average_accuracy"] for test in tests]
     forgetting = [100 * test["forgetting"] for test in tests if test["forgetting"] is not None]
     print(f"{label:38} accuracy {spread(accuracies)}   forgetting {spread(forgetting)}", flush=True)
+    if overrides == {} and (drifts := [pair for run in runs for pair in run.get("drifts", ())]):
+        measured, ratios = [pair[1] for pair in drifts], [pair[0] / pair[1] for pair in drifts]
+        print(
+            f"  at {len(drifts)} task ends, drift {min(measured):.3f} to {max(measured):.3f} nats; forecast "
+            f"over it {min(ratios):.2f} to {max(ratios):.2f}, median {statistics.median(ratios):.2f}"
+        )
     return accuracies
 
 

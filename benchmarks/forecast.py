@@ -52,7 +52,9 @@ class Boundary:
         self.keeper.strength = strength
         experiment, settings = self.experiment, self.experiment.recipe.training
         samples = experiment.method.samples(self.learned)
-        optimizer = build_optimizer(experiment.method.prepare(self.learned, settings.lr), settings)
+        optimizer = build_optimizer(
+            experiment.method.prepare(self.learned, experiment.recipe.backbone_lr), settings
+        )
         plan = experiment.method.plan(self.learned, experiment.recipe.seed)
         batches = (samples.batch(indices, experiment.device) for indices in plan)
         with self.keeper.attach(optimizer):

@@ -24,3 +24,9 @@ steps = 30
 
 def tiny_recipe(overrides=None):
     return override(parse_recipe(tomllib.loads(TINY_TOML)), overrides or {})
+
+
+def class_recipe(overrides=None):
+    """The digits as three tasks of three new classes."""
+    data = {"name": "digits", "scenario": "class", "tasks": 3, "increment": 3, "train_per_class": 40}
+    return tiny_recipe({"data": data, "training.batch_size": 32} | (overrides or {}))

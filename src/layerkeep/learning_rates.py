@@ -47,9 +47,11 @@ def parameter_groups(
         )
     found = find_layers(model, layers)
     names = [layer.name for layer in found]
-    for name in eigenvalues or ():
+    for name, value in (eigenvalues or {}).items():
         if name not in names:
             raise unknown_choice("layer", name, names)
+        if not math.isfinite(value):
+            raise LayerkeepError(f"The eigenvalue of {name!r} must be finite; got {value!r}.")
     weights = layer_weights(schedule, found, relative_to_median(eigenvalues or {}))
     parameters = named_parameters(model)
     groups = []

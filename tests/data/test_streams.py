@@ -67,6 +67,21 @@ def test_the_scenario_decides_labels_and_heads(scenario, label, head_sizes, head
         assert content(task.test)[1].tolist() == [label(number) for number in numbers(task.test)]
 
 
+def test_an_increment_deals_out_the_classes_and_the_last_task_takes_the_rest():
+    assert stream(tasks=None, increment=4).head_sizes == [4, 2]
+    assert stream(tasks=2, increment=1).head_sizes == [1, 1]
+
+
+def test_class_order_1993_is_the_published_one_and_labels_follow_it():
+    images = LabelledImages(numbered(torch.arange(100)).pixels, torch.arange(100))
+    dataset = ImageDataset("hundred", images, images, 100, (1, 2, 3), (2, 4, 8))
+    settings = {"kind": "split", "scenario": "class", "tasks": 2, "validation": 0, "seed": 0}
+    first, second = build_stream(dataset, increment=5, class_order=1993, **settings).tasks
+    assert first.classes + second.classes == (68, 56, 78, 8, 23, 84, 90, 65, 74, 76)
+    labels = dict(zip(numbers(second.test), content(second.test)[1].tolist(), strict=True))
+    assert labels == {84: 5, 90: 6, 65: 7, 74: 8, 76: 9}
+
+
 def test_a_permuted_task_moves_whole_pixels_alike_in_all_its_splits():
     orders = []
     for task in stream(kind="permuted", scenario="domain").tasks:
@@ -97,7 +112,12 @@ def test_limits_hold_for_each_class():
 
 @pytest.mark.parametrize(
     ("changes", "remedy"),
-    [({"tasks": 4}, "one of 1, 2, 3, 6"), ({"train_per_class": 1}, "Lower data.validation")],
+    [
+        ({"tasks": 4}, "one of 1, 2, 3, 6"),
+        ({"train_per_class": 1}, "Lower data.validation"),
+        ({"increment": 3}, "make only 2 tasks"),
+        ({"kind": "domains"}, "has no domains"),
+    ],
 )
 def test_an_impossible_stream_names_the_remedy(changes, remedy):
     with pytest.raises(LayerkeepError, match=remedy):

@@ -124,6 +124,15 @@ def test_the_loop_follows_a_cosine_for_exactly_its_steps():
     assert reported == [10, 13]
 
 
+def test_a_step_decay_drops_the_rate_tenfold_for_the_end_of_a_task():
+    weight = torch.nn.Parameter(torch.zeros(()))
+    overrides = {"training.lr_decay": "step", "training.lr_drop_at": 0.8, "training.momentum": 0}
+    settings = tiny_recipe(overrides).training
+    optimizer = build_optimizer([weight], settings)
+    train(optimizer, build_scheduler(optimizer, settings, 10), lambda _: -weight, itertools.count(), 10)
+    assert weight.item() == pytest.approx(8 * 0.05 + 2 * 0.005)
+
+
 @pytest.mark.parametrize(("name", "kind"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
 def test_the_adams_take_momentum_as_their_first_beta(name, kind):
     overrides = {"training.optimizer": name, "training.momentum": 0.5, "training.weight_decay": 0.1}

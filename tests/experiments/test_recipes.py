@@ -34,6 +34,13 @@ ROOT = Path(__file__).resolve().parents[2]
         ({"training.steps": None}, "as epochs or as steps"),
         ({"data": None}, "data: This is required"),
         ({"method.name": "joint", "protection": {}}, "Remove the [protection] table"),
+        ({"method.name": "slca"}, "Set data.scenario to 'class'"),
+        ({"method.name": "replay"}, "method.memory: This is required"),
+        ({"training": None}, "needs a [training] table"),
+        ({"data.tasks": None}, "Give the number of tasks"),
+        ({"data.increment": 2}, "are for the stream 'split'"),
+        ({"data.augment": ["corp"]}, "Did you mean 'crop'?"),
+        ({"data.name": "text5"}, "Text needs a pretrained model"),
         ({"seed.value": 1}, "seed is a value, not a table"),
     ],
 )
@@ -91,7 +98,9 @@ def test_each_schedule_can_be_written(table, schedule):
     assert keeper_arguments(tiny_recipe({"protection.schedule": table}).protection) == {"schedule": schedule}
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/reduced/*.toml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("recipes/*/*.toml")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
 def test_each_committed_recipe_is_valid_and_documented(path):
     assert load_recipe(path).data.validation > 0
     assert f"`{path.stem}`" in (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
@@ -107,5 +116,6 @@ def test_the_cifar_recipes_differ_only_in_the_method(name):
 
 def test_every_key_is_documented():
     page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
-    keys = {key for section in Section.__subclasses__() for key in section.model_fields}
+    sections = [each for base in Section.__subclasses__() for each in (base, *base.__subclasses__())]
+    keys = {key for section in sections for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"`\[?{key}\]?`|\b{key} = ", page)} == set()

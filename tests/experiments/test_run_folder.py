@@ -6,37 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from run_folders import interrupt, outcome, run
 from tiny_recipes import tiny_recipe
 
 import layerkeep as lk
 from layerkeep.experiments.recipe_file import parse_recipe
 from layerkeep.experiments.run_folder import RunFolder
-from layerkeep.experiments.runner import run_recipe
 
 VERSION_1 = Path(__file__).parent / "run-format-1"
 SHORT = {"training.steps": 12}
 EWC = SHORT | {"protection.importance": "fisher", "protection.samples": 50}
-
-
-def run(recipe, folder, **options):
-    return run_recipe(recipe, out=folder, device="cpu", **options)
-
-
-def interrupt(recipe, folder, task=2):
-    def stop(progress):
-        if progress.task == task:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run(recipe, folder, progress=stop)
-
-
-def outcome(folder):
-    results = json.loads((folder / "results.json").read_text())
-    del results["seconds"]
-    (weights,) = folder.glob("model-*")
-    return results, {name: tensor.tolist() for name, tensor in load_file(weights).items()}
 
 
 def snapshot(folder):

@@ -60,7 +60,8 @@ def run(
         with progress_bars() as show:
 
             def report(now: Progress) -> None:
-                show(f"Task {now.task} of {now.tasks}", now.step, now.steps, f"loss {now.loss:.3f}")
+                note = "no training" if now.loss is None else f"loss {now.loss:.3f}"
+                show(f"Task {now.task} of {now.tasks}", now.step, now.steps, note)
 
             results = run_recipe(recipe, progress=report, **options)
     if as_json:

@@ -45,7 +45,7 @@ class ImageEncoder:
                 for place, seed in enumerate(seeds.tolist()):
                     torch.default_generator.manual_seed(seed)
                     images[place] = augmented(images[place])
-        pixels = torch.from_numpy(np.stack(images)).float().div_(255)
+        pixels = torch.from_numpy(np.stack([np.asarray(image) for image in images])).float().div_(255)
         return pixels.sub_(torch.tensor(self.mean)).div_(torch.tensor(self.std)).permute(0, 3, 1, 2)
 
     @cached_property

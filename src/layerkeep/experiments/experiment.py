@@ -30,13 +30,13 @@ _MOST_WORKERS = 8
 
 @dataclass(frozen=True)
 class Progress:
-    """Where training stands. `task` and `step` count from 1."""
+    """Where training stands. `task` and `step` count from 1. A method that takes no steps has no loss."""
 
     task: int
     tasks: int
     step: int
     steps: int
-    loss: float
+    loss: float | None
 
 
 class Experiment:
@@ -100,10 +100,10 @@ class Experiment:
         if self.keeper is None or self.recipe.protection is None:
             return
         seed = derive_seed(self.recipe.seed, "consolidation", task)
-        heads = self.method.trained_heads(task)
+        samples, heads = self.method.as_trained(task)
         with self._timed("consolidation"), repeatable(seed, self.device):
             self.keeper.consolidate(
-                self.batches(self.stream.tasks[task].train),
+                self.batches(samples),
                 name=f"task {task + 1}",
                 forward=lambda model, batch: model(batch[0], heads),
                 likelihood="categorical",
@@ -131,6 +131,7 @@ class Experiment:
         settings, seed, method = self.recipe.training, self.recipe.seed, self.method
         shown = method.learned_after(task), len(self.stream.tasks)
         if settings is None or not (groups := method.prepare(task, self.recipe.backbone_lr)):
+            self.progress(Progress(*shown, step=1, steps=1, loss=None))
             return
         steps = settings.steps_for(task, batches_per_epoch(method.epoch_size(task), settings.batch_size))
         plan = method.plan(task, derive_seed(seed, "order", task))

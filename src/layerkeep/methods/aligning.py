@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import layerkeep as lk
-from layerkeep.data.samples import Batch
+from layerkeep.data.samples import Batch, JoinedSamples, Samples
 from layerkeep.layers import LayerSpec
 from layerkeep.methods.alignment import ClassStatistics, align
 from layerkeep.methods.baselines import FineTuning
@@ -27,8 +27,8 @@ class AligningMethod(FineTuning):
     statistics: ClassStatistics = field(default_factory=ClassStatistics, init=False)
     eigenvalues: dict[str, float] | None = field(default=None, init=False)
 
-    def trained_heads(self, task: int) -> Sequence[int]:
-        return [task]
+    def as_trained(self, task: int) -> tuple[Samples, Sequence[int]]:
+        return JoinedSamples([self.samples(task)], [-self.stream.first_label(task)]), [task]
 
     def loss(self, task: int, batch: Batch) -> Tensor:
         inputs, labels = batch
@@ -58,14 +58,14 @@ class AligningMethod(FineTuning):
         """For a Measured schedule, the s of what is trainable. A layer with s ≤ 0 keeps its last."""
         if not isinstance(self.schedule, lk.Measured) or (self.eigenvalues and not self.schedule.remeasure):
             return
-        first = self.stream.first_label(task)
+        samples, heads = self.as_trained(task)
         found = lk.profile(
             self.model,
-            ((inputs, labels - first) for inputs, labels in self.engine.batches(self.samples(task))),
+            self.engine.batches(samples),
             layers=layers,
             samples=_CALIBRATION_BATCH_SIZE,
-            batches=min(_CALIBRATION_BATCHES, self.epoch_size(task)),
-            forward=lambda model, batch: model(batch[0], [task]),
+            batches=min(_CALIBRATION_BATCHES, len(samples)),
+            forward=lambda model, batch: model(batch[0], heads),
             likelihood="categorical",
         )
         positive = {name: value for name, value in found.eigenvalues.items() if value > 0}

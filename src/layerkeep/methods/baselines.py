@@ -49,9 +49,9 @@ class FineTuning:
         """For each step, the indices of its batch in `samples(task)`."""
         return shuffled_indices(self.epoch_size(task), self.engine.batch_size, seed)
 
-    def trained_heads(self, task: int) -> Sequence[int]:
-        """The heads whose predictions on `task` a Keeper protects."""
-        return self.stream.heads(task)
+    def as_trained(self, task: int) -> tuple[Samples, Sequence[int]]:
+        """The task's own samples, and the heads whose outputs their labels index: what a Keeper protects."""
+        return self.stream.tasks[task].train, self.stream.heads(task)
 
     def loss(self, task: int, batch: Batch) -> Tensor:
         inputs, labels = batch
@@ -115,7 +115,7 @@ class NearestMean(FineTuning):
         (rows,) = self.model.heads[self.stream.heads(task)[-1]].parameters()
         # A cosine does not see a row's length, so the sum serves as the mean, and later domains add to it.
         members = functional.one_hot(labels - self.stream.first_label(task), len(rows))
-        rows += (members.T.float() @ features.float()).to(rows)
+        rows.add_((members.T.float() @ features.float()).to(rows))
 
 
 def joined_tasks(stream: TaskStream, count: int) -> Samples:

@@ -37,10 +37,14 @@ def explained_failure(source: str, kind: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
-    """Without the report of the heads that were dropped or added."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    """Without the progress bar, and the report of the heads that were dropped or added."""
+    logging = transformers.logging
+    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
+        if had_bar:
+            logging.enable_progress_bar()
