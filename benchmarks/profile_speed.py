@@ -33,7 +33,7 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 import layerkeep as lk
 from layerkeep.layers import find_layers
 
-SIZES = {"resnet18": (16, 64), "vit": (4, 70)}
+SIZES = {"resnet18": (32, 32), "vit": (4, 70)}
 ALLOWED_ERROR = 0.01
 
 
@@ -85,8 +85,10 @@ def fastest(results):
     return min(filter(None, results), key=lambda result: result["seconds"], default=None)
 
 
-def best_attempts(*problem):
+def best_attempts(problem, pyhessian_only):
     found = {"PyHessian": first_success(PYHESSIAN, *problem)}
+    if pyhessian_only:
+        return found
     exact = first_success(eigenthings_ladder("autograd"), *problem)
     # The other ladders run Lanczos too, so they start near the steps that this one needed.
     steps = exact["setting"]["steps"] if exact else 0
@@ -109,18 +111,18 @@ def run_layerkeep(model, batch, layers, reference, **setting):
     return {"seconds": seconds, "error": error, "setting": setting or "defaults"}
 
 
-def measure(case, model, batch, layers):
+def measure(options, model, batch, layers):
     reference = {layer.name: reference_eigenvalue(model, batch, layer) for layer in layers}
     problem = model, batch, layers[::-1], reference
     before = run_layerkeep(*problem)
-    results = best_attempts(*problem)
+    results = best_attempts(problem, options.pyhessian_only)
     # Timed on both sides of the peers, in case the machine's speed drifts.
     after = run_layerkeep(*problem)
     results = {"layerkeep": after | {"seconds": (before["seconds"] + after["seconds"]) / 2}} | results
     results["paper's recipe"] = attempt(PAPER_RECIPE, *problem, allowed_error=math.inf)
     tuned = (run_layerkeep(*problem, tolerance=tolerance) for tolerance in (0.2, 0.1, 0.05, 0.02))
     results["layerkeep, tuned"] = next((run for run in tuned if run["error"] <= ALLOWED_ERROR), None)
-    if case == "vit":
+    if options.case == "vit":
         # How much is owed to the choice of kernel for linear layers, which depends on the processor.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             results["layerkeep, no oneDNN"] = run_layerkeep(*problem)
@@ -136,6 +138,7 @@ def main():
     parser.add_argument("--batches", type=int, default=3)
     parser.add_argument("--samples", type=int)
     parser.add_argument("--pixels", type=int)
+    parser.add_argument("--pyhessian-only", action="store_true", help="leave out the other two peers")
     parser.add_argument("--log", type=Path, help="keeps finished batches, so that a stopped run goes on")
     options = parser.parse_args()
     samples, pixels = options.samples or SIZES[options.case][0], options.pixels or SIZES[options.case][1]
@@ -148,10 +151,10 @@ def main():
     log = json.loads(options.log.read_text()) if options.log and options.log.exists() else {}
     runs = []
     for index in range(options.batches):
-        key = f"{options.case} {samples} {pixels} {index}"
+        key = f"{options.case} {samples} {pixels} {options.pyhessian_only} {index}"
         if key not in log:
             log[key] = measure(
-                options.case, model, imagenet_batch(options.images, index * samples, samples, pixels), layers
+                options, model, imagenet_batch(options.images, index * samples, samples, pixels), layers
             )
             if options.log:
                 options.log.write_text(json.dumps(log, indent=1))

@@ -76,6 +76,15 @@ def test_convolution_with_more_channels_than_positions(stride, padding, dilation
     assert_like_stock(lambda *parts: F.conv2d(*parts, **settings).relu_(), *inputs)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (1, 4), (3, 2)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 3, 1), (7, 2, 3), (2, 5, 2)]
+)
+def test_convolution_on_maps_smaller_than_the_kernel(size, kernel, stride, padding):
+    inputs = random(2, 2, *size), random(3, 2, kernel, kernel)
+    assert_like_stock(lambda x, w: F.conv2d(x, w, stride=stride, padding=padding), *inputs)
+
+
 def test_convolution_down_to_one_position_of_one_sample():
     assert_like_stock(F.conv2d, random(1, 2, 3, 3), random(8, 2, 3, 3), random(8))
 

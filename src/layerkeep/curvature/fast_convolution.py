@@ -97,8 +97,14 @@ def convolution(
     def by_axis(setting: int | Sequence[int]) -> list[int]:
         return [setting] * axes if isinstance(setting, int) else list(setting) * (axes // len(setting))
 
-    geometry = _Geometry(
-        input.shape, weight.shape, by_axis(stride), by_axis(padding), by_axis(dilation), groups
-    )
+    strides, paddings, gaps = by_axis(stride), by_axis(padding), by_axis(dilation)
+    for axis, (size, reach) in enumerate(zip(input.shape[2:], weight.shape[2:], strict=True)):
+        margin = paddings[axis]
+        if gaps[axis] == 1 and 0 < margin < reach and 0 <= size + 2 * margin - reach < strides[axis]:
+            # The kernel stops at one place, as deep in a network on small images, and its rim meets padding.
+            weight, paddings[axis] = weight.narrow(2 + axis, margin, min(size, reach - margin)), 0
+    if paddings != by_axis(padding):
+        weight = weight.contiguous()
+    geometry = _Geometry(input.shape, weight.shape, strides, paddings, gaps, groups)
     output = differentiable(geometry.compute, OUTPUT, {INPUT: input, WEIGHT: weight})
     return output if bias is None else output.add_(bias.view((-1,) + (1,) * axes))
