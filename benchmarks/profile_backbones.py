@@ -3,13 +3,15 @@
     OMP_NUM_THREADS=1 python benchmarks/profile_backbones.py DATA OUT [CASE...]
 
 DATA holds imagenet_sample/sample.parquet, text5/ag_news/train.csv.gz and cifar100/. Each case is
-written to OUT/CASE.json and skipped if that exists. The peak memory is the process's so far.
+written to OUT/CASE.json and skipped if that exists. Each has its own process, and so its own peak memory.
 """
 
 import argparse
 import json
+import multiprocessing
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,20 +24,22 @@ from layerkeep.models.sources import open_model
 
 IMAGES, TEXTS = "imagenet_sample/sample.parquet", "text5/ag_news/train.csv.gz"
 
-# name: model, data, options of the profile
+# name: model, data, layers (the paper's), samples, batches
 CASES = {
-    "small-cnn-untrained": ("small-cnn", "cifar100", {"samples": 64, "batches": 5}),
-    "resnet18": ("timm/resnet18.a1_in1k", IMAGES, {"samples": 8}),
-    "resnet18-untrained": ("timm/resnet18.a1_in1k", IMAGES, {"samples": 4}),
-    "resnet50": ("timm/resnet50.a1_in1k", IMAGES, {"samples": 8}),
-    "resnet50-untrained": ("timm/resnet50.a1_in1k", IMAGES, {"samples": 2}),
-    "bert-base": ("google-bert/bert-base-uncased", TEXTS, {"samples": 4}),
-    "vit-base": ("google/vit-base-patch16-224", IMAGES, {"samples": 2}),
+    "small-cnn-untrained": ("small-cnn", "cifar100", "block", 128, 5),
+    "resnet18": ("timm/resnet18.a1_in1k", IMAGES, "stage", 16, 3),
+    "resnet18-untrained": ("timm/resnet18.a1_in1k", IMAGES, "stage", 4, 2),
+    "resnet50": ("timm/resnet50.a1_in1k", IMAGES, "stage", 8, 3),
+    "resnet50-untrained": ("timm/resnet50.a1_in1k", IMAGES, "stage", 4, 2),
+    "bert-base": ("google-bert/bert-base-uncased", TEXTS, "block", 8, 1),
+    "vit-base": ("google/vit-base-patch16-224", IMAGES, "block", 4, 1),
 }
+MEMORY_GIB = 10
 
 
 def measure(case, folder, samples):
-    source, data, options = CASES[case]
+    torch.set_num_threads(1)
+    source, data, layers, own_samples, batches = CASES[case]
     examples = read_examples(str(folder / data) if "/" in data else data, folder)
     subject = open_model(source, examples, max_length=32)
     if case.startswith("resnet") and case.endswith("untrained"):
@@ -44,7 +48,12 @@ def measure(case, folder, samples):
         subject = replace(subject, model=torchvision.models.get_model(case.partition("-")[0]))
     start = time.process_time()
     profile = lk.profile(
-        subject.model, subject.batches(), **options | ({"samples": samples} if samples else {})
+        subject.model,
+        subject.batches(),
+        layers=layers,
+        samples=samples or own_samples,
+        batches=batches,
+        memory_gib=MEMORY_GIB,
     )
     costs = {
         "seconds": time.process_time() - start,
@@ -63,12 +72,13 @@ def main():
     parser.add_argument("cases", nargs="*", help=f"default: {' '.join(CASES)}")
     parser.add_argument("--samples", type=int, help="in place of each case's own number")
     options = parser.parse_args()
-    torch.set_num_threads(1)
     options.out.mkdir(parents=True, exist_ok=True)
     for case in options.cases or CASES:
         file = options.out / f"{case}.json"
         if not file.exists():
-            file.write_text(json.dumps(measure(case, options.data, options.samples), indent=1))
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result = pool.submit(measure, case, options.data, options.samples).result()
+            file.write_text(json.dumps(result, indent=1))
 
 
 if __name__ == "__main__":
