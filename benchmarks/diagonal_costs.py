@@ -300,14 +300,15 @@ def main():
     parser.add_argument("--step-rounds", type=int, default=30)
     parser.add_argument("--fisher-rounds", type=int, default=7)
     parser.add_argument("--samples", type=int, default=1000, help="consolidate's default")
-    parser.add_argument("--peer-samples", type=int, default=64)
+    parser.add_argument("--peer-samples", type=int, default=32)
     parser.add_argument("--batch-size", type=int, default=64, help="of the Fisher's data")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    warnings.filterwarnings("ignore", module="backpack|avalanche")
+    warnings.filterwarnings("ignore", module="backpack|avalanche|qpsolvers")
+    warnings.filterwarnings("ignore", "Full backward hook")
     packages = ["torch", *(["avalanche-lib", "backpack-for-pytorch"] if options.peers else [])]
     results = {"machine": platform.machine(), "versions": {name: version(name) for name in packages}}
     print(results)

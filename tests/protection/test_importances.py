@@ -6,6 +6,7 @@ from keeper_oracles import EXAMPLES, batched, example, looped_importance, random
 from torch import nn
 
 import layerkeep as lk
+from layerkeep.curvature import uses
 
 
 def measured(model, data, importance, **arguments):
@@ -43,10 +44,14 @@ def test_attention_is_right_without_redispatch(monkeypatch):
     torch.testing.assert_close(found, looped_importance(model, inputs, targets, "empirical-fisher"))
 
 
+@pytest.mark.parametrize("as_large_layers", [False, True])
 @given(random_networks(), st.integers(1, 8), st.sampled_from(["fisher", "empirical-fisher", "mas"]))
-def test_random_architectures_and_batchings_equal_the_loop(network, size, importance):
+def test_random_architectures_and_batchings_equal_the_loop(as_large_layers, network, size, importance):
     model, inputs, targets = network
-    found = measured(model, batched(inputs, targets, size), importance, exact=importance == "fisher")
+    with pytest.MonkeyPatch.context() as patch:
+        if as_large_layers:
+            patch.setattr(uses, "_FEWEST_MULTIPLICATIONS_ALONE", 0)
+        found = measured(model, batched(inputs, targets, size), importance, exact=importance == "fisher")
     torch.testing.assert_close(found, looped_importance(model, inputs, targets, importance))
 
 

@@ -106,10 +106,11 @@ def _summed_to(shape: torch.Size, factor: Callable[[], Tensor] | None = None) ->
 
 
 def _by_channel(output: Tensor, factor: Callable[[], Tensor] | None = None) -> Rule:
+    """`factor` makes a new tensor, which is overwritten."""
     spatial = list(range(2, output.ndim))
 
     def rule(gradient: Tensor, arrange: Arrange) -> Use:
-        gradient = gradient if factor is None else gradient * factor()
+        gradient = gradient if factor is None else factor().mul_(gradient)
         return DenseUse(arrange(gradient.sum(spatial) if spatial else gradient).sum(1))
 
     return rule

@@ -18,6 +18,7 @@ from layerkeep.curvature.fast_linear import times_transposed
 _CPU_SLICE_ELEMENTS = 2**18  # stays in a core's cache
 _DEVICE_SLICE_ELEMENTS = 2**25
 _MOST_POSITIONS_FOR_PAIRS = 4
+_FEWEST_MULTIPLICATIONS_ALONE = 2**21  # from here, a sample's product is worth a call of its own
 
 
 def slices(count: int, elements_each: int, device: torch.device) -> Iterator[slice]:
@@ -177,9 +178,18 @@ class MatrixUse:
             _add_by_pairs(columns, gradients, inputs, power)
 
     def _add_by_samples(self, matrix: Tensor, power: int) -> None:
-        buffer = None
+        buffer, work = None, self.positions * matrix.numel()
+        is_large = matrix.is_cpu and len(matrix) == 1 and work >= _FEWEST_MULTIPLICATIONS_ALONE
         for outer in slices(len(self), self.factor_elements, matrix.device):
             gradients, inputs = self.factors(outer)
+            if is_large:
+                for left, right in zip(gradients[:, 0], inputs[:, 0], strict=True):
+                    product = times_transposed(left.T, right.T)
+                    if power == 2:
+                        matrix.addcmul_(product, product)
+                    else:
+                        matrix += product.abs_()
+                continue
             for inner in slices(len(inputs), matrix.numel(), matrix.device):
                 count = len(inputs[inner])
                 if buffer is None:
