@@ -1,6 +1,10 @@
 """Saving in the middle of a task, and weights that are loaded while a Keeper is attached."""
 
 import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +66,28 @@ def test_a_resumed_run_equals_an_unbroken_one(name, optimizer, tmp_path):
     assert_identical(finish(model, keeper, stepper), unbroken)
 
 
+def resume_all(folder):
+    for name in SETTINGS:
+        model, saved = perceptron(100), torch.load(folder / f"{name}.pt")
+        keeper, stepper = lk.Keeper.load(folder / name, model), OPTIMIZERS["adam"](model)
+        model.load_state_dict(saved["model"])
+        stepper.load_state_dict(saved["optimizer"])
+        keeper.attach(stepper)
+        torch.save(finish(model, keeper, stepper), folder / f"{name}.pt")
+
+
+def test_another_process_goes_on_as_the_first_would_have(tmp_path):
+    unbroken = {}
+    for name, settings in SETTINGS.items():
+        model, keeper, stepper = up_to_the_break(settings, "adam")
+        keeper.save(tmp_path / name)
+        torch.save({"model": model.state_dict(), "optimizer": stepper.state_dict()}, tmp_path / f"{name}.pt")
+        unbroken[name] = finish(model, keeper, stepper)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, __file__, tmp_path], env=environment, check=True)
+    assert_identical({name: torch.load(tmp_path / f"{name}.pt") for name in SETTINGS}, unbroken)
+
+
 @pytest.mark.parametrize("weights_first", [False, True])
 def test_rewinding_in_the_same_process_equals_an_unbroken_run(weights_first):
     unbroken = finish(*up_to_the_break({}, "adam"))
@@ -113,3 +139,7 @@ def test_clamping_the_weights_at_every_step_does_not_switch_protection_off():
                     parameter.clamp_(-100, 100)
         results.append(weights_of(model))
     assert_identical(*results)
+
+
+if __name__ == "__main__":
+    resume_all(Path(sys.argv[1]))

@@ -1,3 +1,4 @@
+import contextlib
 import statistics
 
 import pytest
@@ -13,7 +14,7 @@ from keeper_cases import (
     train,
     weights_of,
 )
-from keeper_oracles import shift_
+from keeper_oracles import shift_, stored
 from torch import nn
 
 import layerkeep as lk
@@ -63,6 +64,28 @@ def test_each_layers_penalty_is_scaled_by_its_weight(importance, schedule, weigh
         shift_(layer, 0.1)
         torch.testing.assert_close(keeper.penalty(), 5 * weight * plain.penalty())
         layer.load_state_dict(before)
+
+
+@pytest.mark.parametrize("importance", ["empirical-fisher", "si", "mas", "rwalk", "l2"])
+@pytest.mark.parametrize("schedule", [lk.Geometric(2), lk.Measured(1)])
+def test_every_importance_takes_a_schedule_and_a_strength_after_consolidation(importance, schedule):
+    model = perceptron()
+    keeper, optimizer = (
+        lk.Keeper(model, importance=importance, schedule=lk.Measured(0)),
+        OPTIMIZERS["sgd"](model),
+    )
+    with keeper.attach(optimizer) if importance in ("si", "rwalk") else contextlib.nullcontext():
+        train(model, optimizer, task(0), 4)
+    keeper.consolidate(task(0))
+    keeper.schedule, keeper.strength = schedule, 5
+    anchors, values, weights = weights_of(model), stored(keeper), keeper.layer_weights
+    assert len(set(weights.values())) == 3
+    shift_(model, 0.1)
+    expected = sum(
+        2.5 * weights[name.partition(".")[0]] * (values[name] * (value - anchors[name]) ** 2).sum()
+        for name, value in weights_of(model).items()
+    )
+    torch.testing.assert_close(keeper.penalty(), expected, rtol=1e-9, atol=0)
 
 
 @both_forms
