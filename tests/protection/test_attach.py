@@ -131,10 +131,7 @@ def test_another_optimizer_gets_the_gradient_of_the_penalty():
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adam"])
 @pytest.mark.parametrize("strength", [1e4, 1e12, 1e35])
-def test_a_float32_network_is_held_at_any_strength(optimizer, strength, request):
-    if optimizer == "adam" and strength > 1e12:
-        reason = "the solver magnifies rounding errors in the directions in which a block's values are 0"
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, reason=reason))
+def test_a_float32_network_is_held_at_any_strength(optimizer, strength):
     model = nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3))
     old, new, labels = torch.randn(300, 6), torch.randn(64, 6) + 1, torch.randint(3, (64,))
     before = model(old).detach()

@@ -152,14 +152,7 @@ def trained_at_a_great_strength(importance):
     return model, keeper, optimizer, (model(old[0][0]).softmax(1) - before.softmax(1)).abs().max()
 
 
-UNDAMPED = pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="no strength holds the directions in which a block's values are 0",
-)
-
-
-@pytest.mark.parametrize("importance", [pytest.param("kronecker", marks=UNDAMPED), "fisher"])
+@both_forms
 def test_a_great_strength_keeps_the_old_predictions(importance):
     *_, change = trained_at_a_great_strength(importance)
     assert change < 0.1

@@ -28,6 +28,7 @@ _BASIS_SHARE = 0.4
 _FEWEST_FOR_A_PASS = 400
 _CONFIDENCE_POWER = 0.5
 _LEAST_DOUBT = 1e-5
+_FLOOR = 0.01
 
 
 class BlockCurvature(NamedTuple):
@@ -53,6 +54,16 @@ def random_signs(seed: int) -> Signal:
         yield along(prediction, lift * prediction.family.fisher_root(rows, signs))
 
     return signal
+
+
+def with_floor(basis: Eigenbasis, values: Tensor) -> Tensor:
+    """A block's values, raised by a share of their mean.
+
+    A direction without curvature is harmless only while the other layers stay put. Left free, it would
+    be held by no strength.
+    """
+    sizes = basis.sizes()
+    return values + _FLOOR * (values * sizes).sum() / (len(values) * sizes.sum())
 
 
 def measure_blocks(

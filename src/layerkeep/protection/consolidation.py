@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from layerkeep.curvature import fisher
-from layerkeep.curvature.kronecker import BlockCurvature, measure_blocks, random_signs
+from layerkeep.curvature.kronecker import BlockCurvature, measure_blocks, random_signs, with_floor
 from layerkeep.curvature.precision import full_precision
 from layerkeep.curvature.sensitivity import top_eigenvalues
 from layerkeep.errors import LayerkeepError
@@ -179,7 +179,7 @@ class Consolidation:
             Term(
                 block.names,
                 _snapshot(block.pack([parameters[name] for name in block.names])),
-                values,
+                values if self.task.exact else with_floor(basis, values),
                 block,
                 basis,
             )
