@@ -32,7 +32,7 @@ CASES = {
     "resnet50": ("timm/resnet50.a1_in1k", IMAGES, "stage", 8, 3),
     "resnet50-untrained": ("timm/resnet50.a1_in1k", IMAGES, "stage", 4, 2),
     "bert-base": ("google-bert/bert-base-uncased", TEXTS, "block", 8, 1),
-    "vit-base": ("google/vit-base-patch16-224", IMAGES, "block", 4, 1),
+    "vit-base": ("google/vit-base-patch16-224", IMAGES, "block", 8, 1),
 }
 MEMORY_GIB = 10
 
