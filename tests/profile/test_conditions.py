@@ -121,7 +121,11 @@ def test_recurrent_layers_and_sparse_embeddings():
     model, x, y = Reader(), torch.randint(5, (6, 4)), torch.randint(2, (6,))
     expected = DenseHessian(model, x, y).eigenvalues()
     model.words.sparse = True
+    on_cudnn = []
+    model.lstm.register_forward_hook(lambda *_: on_cudnn.append(torch.backends.cudnn.enabled))
     assert eigenvalues(model, [(x, y)]) == pytest.approx(expected, rel=0.01)
+    # cuDNN's recurrent kernel has no second derivative: it is off for the recorded pass, and only then.
+    assert (on_cudnn[-1], torch.backends.cudnn.enabled) == (False, True)
 
 
 def test_an_idle_head_is_zero_named_and_left_out_of_kappa():

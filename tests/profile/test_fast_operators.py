@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hessian_oracles import attentive, convolutional, solved
+from hessian_oracles import DenseHessian, attentive, convolutional, solved
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import layerkeep as lk
-from layerkeep.curvature import fast_linear
+from layerkeep.curvature import fast_linear, fast_operators
 from layerkeep.curvature.fast_operators import FastOperators
 from layerkeep.curvature.hessian import open_hessian
 from layerkeep.layers import find_layers
@@ -199,8 +199,23 @@ def test_whole_products_match_the_dense_hessian_on_either_path(network):
             assert hessian.fast == fast
 
 
+@pytest.mark.parametrize("failing", ["_Smooth.forward", "_SmoothGradient.backward"])
+def test_the_stock_operators_take_over_if_a_fast_one_fails(monkeypatch, failing):
+    calls = []
+
+    def fail(*_):
+        calls.append(failing)
+        raise RuntimeError("unforeseen")
+
+    function, method = failing.split(".")
+    monkeypatch.setattr(getattr(fast_operators, function), method, fail)
+    model, x, y, dense = solved(attentive)
+    assert lk.profile(model, [(x, y)]).eigenvalues == pytest.approx(dense.eigenvalues(), rel=0.01)
+    assert len(calls) == 1
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_model_falls_back_and_gives_the_same_result(reentrant):
+def test_a_checkpointed_model_gives_the_same_result(reentrant):
     model, x, y = attentive()
 
     def forward(model, batch):
@@ -208,3 +223,20 @@ def test_a_checkpointed_model_falls_back_and_gives_the_same_result(reentrant):
 
     expected = lk.profile(model, [(x, y)]).eigenvalues
     assert lk.profile(model, [(x, y)], forward=forward).eigenvalues == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.usefixtures("onednn")
+@pytest.mark.parametrize("samples", [4, 7])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_checkpoint_of_square_layers_is_not_replayed_into_the_wrong_operands(samples, frozen):
+    # A replay is checked by shapes alone, and here a weight, its transpose and the input look alike.
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 3))
+    model[1:4].requires_grad_(not frozen)
+    x, y = torch.randn(samples, 4), torch.randint(3, (samples,))
+
+    def forward(model, batch):
+        return model[4](checkpoint(model[1:4], model[0](batch[0]), use_reentrant=False))
+
+    found = lk.profile(model, [(x, y)], forward=forward, layers="module", tolerance=1e-3).eigenvalues
+    expected = DenseHessian(model, x, y, "module").eigenvalues()
+    assert found == pytest.approx(expected, rel=1e-3)

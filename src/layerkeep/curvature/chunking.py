@@ -33,7 +33,7 @@ def bytes_per_sample(objective: Objective, probe: Batch, fast: bool) -> float:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        summed_loss(objective, probe, fast)
+        summed_loss(objective, probe, fast, under_hooks=True)
     return max(1.0, _GRAPH_OVER_FORWARD * sum(saved.values()) / batch_size(probe))
 
 

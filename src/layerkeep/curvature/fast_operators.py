@@ -20,7 +20,15 @@ from layerkeep.curvature.fast_linear import linear
 
 
 class FastOperators(TorchFunctionMode):
-    """Calls that no replacement covers go to the stock operator."""
+    """Calls that no replacement covers go to the stock operator. So do those under a gradient checkpoint.
+
+    A checkpoint replays the stock operators, and takes their saved tensors for ours if the shapes agree.
+    It shows only by its hooks; `under_hooks` is for a pass that has its own, and is never differentiated.
+    """
+
+    def __init__(self, under_hooks: bool = False) -> None:
+        super().__init__()
+        self._under_hooks = under_hooks
 
     def __torch_function__(
         self,
@@ -32,10 +40,18 @@ class FastOperators(TorchFunctionMode):
         kwargs = kwargs or {}
         replacement = _REPLACEMENTS.get(func)
         if replacement and torch.is_grad_enabled() and args and type(args[0]) is Tensor:
-            result = replacement(*args, **kwargs)
+            result = replacement(*args, **kwargs) if self._under_hooks or not _has_hooks() else None
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+
+def _has_hooks() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 class _ReLU(Function):

@@ -40,12 +40,14 @@ class _DenseEmbeddings(TorchFunctionMode):
         return func(*args, **({**kwargs, "sparse": False} if func is F.embedding else kwargs))
 
 
-def summed_loss(objective: Objective, batch: Batch, fast: bool) -> tuple[Tensor, Prediction]:
+def summed_loss(
+    objective: Objective, batch: Batch, fast: bool, under_hooks: bool = False
+) -> tuple[Tensor, Prediction]:
     """The sum of the batch's losses, and what they were taken of."""
     with ExitStack() as stack:
         stack.enter_context(_DenseEmbeddings())
         if fast:
-            stack.enter_context(FastOperators())
+            stack.enter_context(FastOperators(under_hooks))
         prediction = objective.predict(batch)
     return prediction.losses().sum(), prediction
 

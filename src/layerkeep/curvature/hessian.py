@@ -153,7 +153,7 @@ class Hessian:
         return self._chunk_size >= count
 
     def _with_fallback(self, attempt: Callable[[], T], retry: Callable[[], T]) -> T:
-        """A model may defeat the fast operators, as by running its forward pass again in the backward."""
+        """A model may defeat the fast operators, as by calling them in a way that they do not foresee."""
         if self.fast:
             try:
                 return attempt()
