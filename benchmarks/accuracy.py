@@ -1,7 +1,7 @@
 """`Keeper(model)` with no arguments against tuned diagonal EWC.
 
 EWC's α and strength are chosen on the validation data of seed 0. Every arm is then reported on the test
-data of three seeds. Delete runs/benchmarks to measure afresh.
+data of three seeds, or of `--seeds`. Delete runs/benchmarks to measure afresh.
 """
 
 import argparse
@@ -19,7 +19,7 @@ SEQUENCES = {
     "permuted-sgd": ("permuted-mnist-sgd", {1: 30, 2: 100}),
     "permuted-adam": ("permuted-mnist-adam", {1: 100, 2: 100}),
     "pacs": ("pacs-keeper", {1: 100, 1.5: 1000}),
-    "text": ("text-keeper", {1: 100, 1.5: 300}),
+    "text": ("text-keeper", {1: 100}),
 }
 
 
@@ -40,8 +40,8 @@ def tune(recipe: str, alpha: float, start: float) -> tuple[float, float]:
     return scores[best], STRENGTHS[best]
 
 
-def report(label: str, recipe: str, overrides: dict[str, Any]) -> list[float]:
-    runs = [finished(recipe, overrides | {"seed": seed}) for seed in SEEDS]
+def report(label: str, recipe: str, overrides: dict[str, Any], seeds: list[int]) -> list[float]:
+    runs = [finished(recipe, overrides | {"seed": seed}) for seed in seeds]
     tests = [run.get("test", run) for run in runs]
     accuracies = [100 * test["average_accuracy"] for test in tests]
     forgetting = [100 * test["forgetting"] for test in tests if test["forgetting"] is not None]
@@ -56,6 +56,8 @@ def report(label: str, recipe: str, overrides: dict[str, Any]) -> list[float]:
 
 
 def spread(values: list[float]) -> str:
+    if len(values) == 1:
+        return f"{values[0]:.1f}"
     return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}" if values else "-"
 
 
@@ -63,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sequence", choices=SEQUENCES)
     parser.add_argument("--arms", nargs="+", choices=["ewc", "keeper", "finetune", "frozen", "joint"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     recipe, starts = SEQUENCES[arguments.sequence]
@@ -72,12 +75,15 @@ def main() -> None:
         if arm == "ewc":
             (_, strength), alpha = max((tune(recipe, alpha, start), alpha) for alpha, start in starts.items())
             accuracies[arm] = report(
-                f"diagonal EWC, α = {alpha:g}, strength {strength:g}", recipe, ewc(alpha, strength)
+                f"diagonal EWC, α = {alpha:g}, strength {strength:g}",
+                recipe,
+                ewc(alpha, strength),
+                arguments.seeds,
             )
         elif arm == "keeper":
-            accuracies[arm] = report("Keeper(model)", recipe, {})
+            accuracies[arm] = report("Keeper(model)", recipe, {}, arguments.seeds)
         else:
-            accuracies[arm] = report(arm, recipe, {"protection": None, "method.name": arm})
+            accuracies[arm] = report(arm, recipe, {"protection": None, "method.name": arm}, arguments.seeds)
     keeper = accuracies.pop("keeper", None)
     for arm, theirs in accuracies.items() if keeper else ():
         gaps = [ours - their for ours, their in zip(keeper, theirs, strict=True)]

@@ -1,4 +1,4 @@
-"""The forecast and the budget against the KL divergence measured on the old tasks' test data."""
+"""The forecast and the budget against the KL divergence measured on the old tasks' validation data."""
 
 import argparse
 import copy
@@ -15,7 +15,7 @@ NETWORKS = {"cnn": "cifar100-keeper", "mlp": "permuted-mnist-sgd", "mlp-adam": "
 DRIFTS = (0.01, 0.5)
 BUDGETS = (0.01, 0.05, 0.2, 1000)
 CHECKED_STEPS = (2, 4, 8, 16, 32, 64, 128)
-OLD_BATCHES = 8
+OLD_BATCHES = 16
 
 
 class Boundary:
@@ -38,7 +38,7 @@ class Boundary:
                 experiment.model(inputs, experiment.stream.heads(task)).log_softmax(1)
                 for task in range(self.learned)
                 for inputs, _ in itertools.islice(
-                    experiment.batches(experiment.stream.tasks[task].test), OLD_BATCHES
+                    experiment.batches(experiment.stream.tasks[task].validation), OLD_BATCHES
                 )
             ]
         )
@@ -86,7 +86,7 @@ class Boundary:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=NETWORKS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[6, 7, 8])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     points, overruns = [], []

@@ -5,6 +5,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,21 @@ def resnet18() -> None:
     )
 
 
+def pretrained(recipe: str) -> None:
+    """The steps of task 2 as the recipe takes them. In so short a task, most updates are the early ones."""
+    print(recipe)
+    experiment = after_first_task(recipe, {})
+    weights, keeper = copy.deepcopy(experiment.model.state_dict()), experiment.keeper
+    consolidation = seconds(lambda: experiment.consolidate(0))
+    protected = seconds(lambda: experiment.train(1))
+    experiment.model.load_state_dict(weights)
+    experiment.keeper = None
+    plain = seconds(lambda: experiment.train(1))
+    keeper.close()
+    print(f"  protected training: {protected / plain:.2f} times the plain")
+    print(f"  a consolidation: {consolidation / plain:.2f} times a task's plain training", flush=True)
+
+
 def state_sizes() -> None:
     import torchvision
     import transformers
@@ -116,6 +132,7 @@ def state_sizes() -> None:
 
 def main() -> None:
     parts = {"medium-cnn": medium_cnn, "resnet18": resnet18, "state": state_sizes}
+    parts |= {name: partial(pretrained, f"{name}-keeper") for name in ("pacs", "text")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     torch.set_num_threads(1)

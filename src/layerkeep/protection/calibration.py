@@ -51,7 +51,18 @@ def drift_factor(
         if drift > 0 and size > 0:
             ratios.append(drift / size)
     # One confident sample that flips can dominate a ratio, which a geometric mean forgives.
-    return statistics.geometric_mean(ratios) if ratios else None
+    return _tempered(statistics.geometric_mean(ratios), terms) if ratios else None
+
+
+def _tempered(measured: float, terms: Sequence[Term]) -> float:
+    """Plain gradients couple the layers in another way than training does, by several times either way.
+
+    L blocks couple by 1 when their effects are unrelated and by L when they all agree. Training stays
+    near √L, so in a deep network that counts for two thirds.
+    """
+    blocks = max(1, sum(term.basis is not None for term in terms))
+    trust = 1 / min(blocks, 3)
+    return float(measured**trust * math.sqrt(blocks) ** (1 - trust))
 
 
 @torch.no_grad()
