@@ -98,6 +98,13 @@ def test_the_authors_layout_of_a_text_set_reads_too(tmp_path):
     assert train.labels[16:18].tolist() == [4 + 4, 4 + 0]
 
 
+@pytest.mark.parametrize("content", ["Label;Text\n2.0;a, b\n", '"text"\t"label"\r\na, b\t2\r\n'])
+def test_a_text_set_saved_by_a_spreadsheet_reads_the_same(tmp_path, content):
+    (write_text5(tmp_path) / "text5" / "ag_news" / "train.csv").write_bytes(content.encode("utf-8-sig"))
+    train = load_local("text5", tmp_path).train
+    assert (train.values[0], train.labels[0]) == ("a, b", 2)
+
+
 @pytest.mark.parametrize("row", ["fine,5", "fine,good", "fine,1,more"])
 def test_a_bad_row_of_text_is_named(tmp_path, row):
     (write_text5(tmp_path) / "text5" / "yelp" / "test.csv").write_text(f"text,label\nfine,0\n{row}\n")

@@ -40,13 +40,14 @@ class FastOperators(TorchFunctionMode):
         kwargs = kwargs or {}
         replacement = _REPLACEMENTS.get(func)
         if replacement and torch.is_grad_enabled() and args and type(args[0]) is Tensor:
-            result = replacement(*args, **kwargs) if self._under_hooks or not _has_hooks() else None
+            result = replacement(*args, **kwargs) if self._under_hooks or not may_be_replayed() else None
             if result is not None:
                 return result
         return func(*args, **kwargs)
 
 
-def _has_hooks() -> bool:
+def may_be_replayed() -> bool:
+    """Whether a gradient checkpoint may run the stock operator again, and expect the same saved tensors."""
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
             return False

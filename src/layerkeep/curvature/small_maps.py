@@ -12,6 +12,7 @@ from torch import Tensor
 
 from layerkeep.curvature.bilinear import INPUT, OUTPUT, WEIGHT, differentiable
 from layerkeep.curvature.fast_linear import times_transposed
+from layerkeep.curvature.fast_operators import may_be_replayed
 
 _Sizes = int | Sequence[int]
 
@@ -87,13 +88,4 @@ def _suits(input: Tensor, weight: Tensor) -> bool:
     is_plain = all(part.is_cpu and part.is_contiguous() and part.numel() for part in (input, weight))
     # The stock operator names a mismatch better.
     fits = input.shape[1] == weight.shape[1] and input.dtype == weight.dtype and weight.dtype.itemsize >= 4
-    return is_plain and fits and not torch.is_autocast_enabled("cpu") and not _may_be_replayed()
-
-
-def _may_be_replayed() -> bool:
-    """A gradient checkpoint runs the stock operator again, and expects it to save the same tensors."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
-            return False
-    except RuntimeError:
-        return True
+    return is_plain and fits and not torch.is_autocast_enabled("cpu") and not may_be_replayed()

@@ -3,7 +3,6 @@
 Inputs are decoded only when asked for, as a profile draws few of them.
 """
 
-import io
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,9 +18,9 @@ from PIL import Image
 from torch import Tensor
 
 from layerkeep.data.catalog import DATASET_NAMES, load_dataset
+from layerkeep.data.image_files import IMAGE_ENDINGS, images_by_subfolder, open_image
 from layerkeep.errors import LayerkeepError, unknown_choice
 
-_IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm")
 _TABLE_ENDINGS = (".parquet", ".csv", ".csv.gz")
 _INPUT_NAMES = ("image", "img", "text", "sentence", "inputs", "x", "X", "path")
 _LABEL_NAMES = ("label", "labels", "fine_label", "target", "targets", "y")
@@ -91,19 +90,14 @@ def _built_in(name: str, data_dir: Path | None) -> Examples:
 
 def _image_folder(path: Path) -> Examples:
     root = path / "train" if (path / "train").is_dir() else path
-    files = sorted(
-        file
-        for file in root.glob("*/**/*")
-        if file.suffix.lower() in _IMAGE_ENDINGS
-        and not any(part.startswith(".") for part in file.relative_to(root).parts)
-    )
+    files = [file for own in images_by_subfolder(root).values() for file in own]
     if not files:
         raise LayerkeepError(
             f"Found no data in {path}. Give a folder with one subfolder of images for each class, "
             "or a Parquet, CSV or .npz file."
         )
     labels, names = _numbered(np.array([file.relative_to(root).parts[0] for file in files]))
-    return Examples("image", len(files), lambda index: _image(files[index], str(files[index])), labels, names)
+    return Examples("image", len(files), lambda index: open_image(files[index]), labels, names)
 
 
 def _arrays(path: Path, input_key: str | None, label_key: str | None) -> Examples:
@@ -153,10 +147,10 @@ def _table(files: list[Path], input_column: str | None, label_column: str | None
     def read_image(index: int) -> Image.Image:
         cell = cells[index].as_py()
         cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-        return _image(io.BytesIO(cell) if isinstance(cell, bytes) else folder / str(cell), f"row {index}")
+        return open_image(cell if isinstance(cell, bytes) else folder / str(cell), f"row {index}")
 
     first = cells[0].as_py() if len(cells) else ""
-    if isinstance(first, bytes | dict) or (isinstance(first, str) and first.lower().endswith(_IMAGE_ENDINGS)):
+    if isinstance(first, bytes | dict) or (isinstance(first, str) and first.lower().endswith(IMAGE_ENDINGS)):
         examples = Examples("image", len(cells), read_image, labels, names)
     elif isinstance(first, str):
         examples = Examples("text", len(cells), lambda index: cells[index].as_py(), labels, names)
@@ -193,13 +187,3 @@ def _numbered(labels: np.ndarray[Any, Any]) -> tuple[Tensor, list[str] | None]:
         names, numbers = np.unique(labels.astype(str), return_inverse=True)
         return torch.from_numpy(numbers), names.tolist()
     return torch.from_numpy(labels.astype(np.float32 if labels.dtype.kind == "f" else np.int64)), None
-
-
-def _image(file: Path | io.BytesIO, place: str) -> Image.Image:
-    try:
-        with Image.open(file) as image:
-            return image.convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        raise LayerkeepError(
-            f"Could not read the image at {place} ({error}). Remove or replace it."
-        ) from error

@@ -1,7 +1,9 @@
 """Five text classification sets of Zhang, Zhao and LeCun (2015), as the domains of one data set."""
 
+import contextlib
 import csv
 import gzip
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -30,24 +32,32 @@ def read_text5(folder: Path) -> ItemDataset | None:
 
 def _labelled_texts(path: Path, classes: int) -> Iterator[tuple[str, int]]:
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file)
+        first = file.readline()
+        delimiter = next((each for each in ",;\t" if _is_header(first.replace('"', "").split(each))), ",")
+        reader = csv.reader(itertools.chain([first], file), delimiter=delimiter)
         header: list[str] | None = None
         try:
             for number, row in enumerate(row for row in reader if any(map(str.strip, row))):
-                if number == 0 and {"text", "label"} <= {cell.strip().lower() for cell in row}:
+                if number == 0 and _is_header(row):
                     header = [cell.strip().lower() for cell in row]
-                    continue
-                text, label = _parsed(row, header)
-                if label not in range(classes):
-                    raise ValueError(f"the label is not one of the set's {classes} classes")
-                yield text, label
+                else:
+                    yield _parsed(row, header, classes)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"line {reader.line_num} of {path.parent.name}/{path.name}: {error}") from error
 
 
-def _parsed(row: list[str], header: list[str] | None) -> tuple[str, int]:
+def _is_header(row: list[str]) -> bool:
+    return {"text", "label"} <= {cell.strip().lower() for cell in row}
+
+
+def _parsed(row: list[str], header: list[str] | None, classes: int) -> tuple[str, int]:
     if header is None:
-        return " ".join(row[1:]), int(row[0]) - 1
-    if len(row) != len(header):
+        text, label, lowest = " ".join(row[1:]), row[0], 1
+    elif len(row) == len(header):
+        text, label, lowest = row[header.index("text")], row[header.index("label")], 0
+    else:
         raise ValueError(f"it has {len(row)} fields under a header of {len(header)}")
-    return row[header.index("text")], int(row[header.index("label")])
+    with contextlib.suppress(ValueError):
+        return text, [float(lowest + place) for place in range(classes)].index(float(label))
+    expected = f"a label from {lowest} to {lowest + classes - 1}"
+    raise ValueError(f"{label[:40]!r} is not {expected}{'' if header else ', and there is no header'}")
