@@ -3,6 +3,7 @@
 import pytest
 import torch
 from run_folders import interrupt, outcome, run
+from tiny_backbones import save_vit
 from tiny_recipes import class_recipe, tiny_recipe
 from torch.nn import functional
 
@@ -38,6 +39,48 @@ def test_a_stopped_run_resumes_to_the_same_result(name, vit, bert, text_folder, 
     assert (tmp_path / "broken" / "model-1.safetensors").exists()
     run(recipe, tmp_path / "broken")
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_last_task_of_one_class_is_learned(name, vit):
+    recipe = class_recipe(SHORT | METHODS[name] | {"model": vit, "data.tasks": None, "data.increment": 9})
+    experiment = Experiment(recipe, device="cpu")
+    experiment.advance()
+    experiment.advance()
+    inputs, _ = next(iter(experiment.batches(experiment.stream.tasks[1].test)))
+    scores = experiment.method.scores(1, 2, inputs)
+    assert scores.shape == (4, 10) and scores.isfinite().all()
+
+
+def test_a_run_from_other_pretrained_weights_is_refused(tmp_path):
+    model = {"name": "pretrained", "source": save_vit(tmp_path / "vit")}
+    recipe = class_recipe(SHORT | {"model": model, "data.tasks": 1})
+    run(recipe, tmp_path / "run")
+    save_vit(tmp_path / "vit")
+    with pytest.raises(lk.LayerkeepError, match="other pretrained weights"):
+        run(recipe, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"protection.schedule": {"name": "explicit", "weights": {"heads": 0}}}, "Unknown layer 'heads'"),
+        ({"protection.layers": {"all": ["body"]}}, "matches no module"),
+        ({"protection": {"importance": "si", "exact": True}}, "exact is for"),
+        ({"protecton": None}, "Unknown key 'protecton'"),
+        ({"training.lr_drop_at": 0.5}, "needs lr_decay"),
+        ({"data.max_length": 9}, "is for text"),
+        ({"training.lr": 1e39}, "too large"),
+    ],
+)
+def test_a_mistake_is_met_before_any_training(overrides, message):
+    with pytest.raises(lk.LayerkeepError, match=message):
+        run_recipe(tiny_recipe(overrides), progress=lambda _: pytest.fail("trained first"))
+
+
+def test_a_diverging_alignment_names_its_own_rate():
+    with pytest.raises(lk.LayerkeepError, match=r"method\.alignment_lr"):
+        run_recipe(class_recipe(SHORT | {"method": {"name": "slca", "alignment_lr": 1e30}}))
 
 
 def test_a_lost_method_file_is_named(tmp_path):

@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import tiny_backbones
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from layerkeep import LayerkeepError
 from layerkeep.models.adapters import AdaptedBackbone
@@ -79,6 +80,40 @@ def test_a_moco_checkpoint_gives_its_base_encoder(saved, tmp_path):
         assert torch.equal(tensor, stored[f"module.base_encoder.{name}"])
 
 
+@pytest.mark.parametrize("name", ["vit", "dinov2", "bert"])
+def test_a_transformers_checkpoint_loads_under_a_prefix_and_is_never_left_random(saved, tmp_path, name):
+    kind, folder = "text" if name == "bert" else "image", shutil.copytree(saved[name], tmp_path / "wrapped")
+    stored = load_file(folder / "model.safetensors")
+    save_file({f"_orig_mod.{key}": value for key, value in stored.items()}, folder / "model.safetensors")
+    with pytest.raises(LayerkeepError, match=r"lacks \d+ of the model's weights"):
+        open_backbone(str(folder), kind, max_length=8)
+    loaded = open_backbone(str(folder), kind, weights=folder / "model.safetensors", max_length=8)
+    expected = open_backbone(saved[name], kind, max_length=8)
+    torch.testing.assert_close(loaded.network.state_dict(), expected.network.state_dict())
+
+
+@pytest.mark.parametrize("family", ["Beit", "ViTMAE"])
+def test_other_vision_transformers_give_steady_features(tmp_path, family):
+    config = getattr(transformers, f"{family}Config")(**tiny_backbones.SMALL, image_size=8, patch_size=4)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained(tmp_path)
+    backbone = open_backbone(str(tmp_path), "image")
+    inputs = backbone.encoder([PHOTO])
+    torch.testing.assert_close(backbone.network(inputs), backbone.network(inputs))
+
+
+def test_a_timm_folder_of_pickles_is_refused(saved, tmp_path):
+    folder = shutil.copytree(saved["timm_vit"], tmp_path / "pickled")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(LayerkeepError, match="opens no pickle"):
+        open_backbone(str(folder), "image")
+
+
+def test_blocks_that_normalise_after_their_mlp_get_no_adapters():
+    with pytest.raises(LayerkeepError, match="normalise before"):
+        AdaptedBackbone(timm.models.vision_transformer.ResPostBlock(8, 2), sets=1, rank=2)
+
+
 @pytest.mark.parametrize(
     ("write", "message"),
     [
@@ -101,6 +136,7 @@ def test_weights_that_do_not_fit_are_refused(saved, tmp_path, write, message):
         ("vit", "text", "it takes pixel_values"),
         ("bert", "image", "it takes input_ids"),
         ("bert", "text", "at most 16 tokens"),
+        ("./nowhere", "image", "There is no folder"),
         ("dinov2-small", "image", "needs its full name"),
     ],
 )

@@ -40,6 +40,7 @@ class Parts:
     stream: TaskStream
     model: Classifier
     method: FineTuning
+    backbone_checksum: str | None
 
 
 def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: Engine) -> Parts:
@@ -53,6 +54,7 @@ def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: En
     cpu = torch.device("cpu")
     with repeatable(derive_seed(recipe.seed, "backbone"), cpu):
         backbone = _backbone(recipe)
+    checksum = backbone.checksum() if backbone else None
     encoder: ImageEncoder | TextEncoder = (
         backbone.encoder if backbone else ImageEncoder(data.image_size or _SIZE_FOR_SMALL_NETWORKS)
     )
@@ -71,7 +73,7 @@ def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: En
         else:
             model = _small_network(recipe, dataset, stream)
         method = _method(recipe, model, stream, engine)
-    return Parts(dataset, stream, model.to(engine.device), method)
+    return Parts(dataset, stream, model.to(engine.device), method, checksum)
 
 
 def _backbone(recipe: Recipe) -> Backbone | None:

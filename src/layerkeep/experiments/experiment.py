@@ -19,7 +19,12 @@ from layerkeep.experiments.assembly import assemble
 from layerkeep.experiments.devices import choose_device, derive_seed, keep_freed_memory, repeatable
 from layerkeep.experiments.metrics import Row
 from layerkeep.experiments.optimizers import build_optimizer, build_scheduler
-from layerkeep.experiments.protection import consolidate_arguments, keeper_arguments, learns_from_steps
+from layerkeep.experiments.protection import (
+    check_layers,
+    consolidate_arguments,
+    keeper_arguments,
+    learns_from_steps,
+)
 from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.results import Accuracies, History, Results
 from layerkeep.methods.engine import Engine, Lesson
@@ -59,9 +64,11 @@ class Experiment:
         parts = assemble(recipe, data_dir, self.engine)
         self.dataset, self.stream = parts.dataset, parts.stream
         self.model, self.method = parts.model, parts.method
+        self.backbone_checksum = parts.backbone_checksum
         self.keeper = None
         if recipe.protection is not None:
             self.keeper = lk.Keeper(self.model, **keeper_arguments(recipe.protection))
+            check_layers(recipe.protection, self.model)
             _warn_of_new_classes(recipe)
         validation = Accuracies(sizes=[len(task.validation) for task in self.stream.tasks])
         self.history = History(
@@ -97,7 +104,7 @@ class Experiment:
             self.method.finish(task, derive_seed(self.recipe.seed, "finishing", task))
 
     def consolidate(self, task: int) -> None:
-        if self.keeper is None or self.recipe.protection is None:
+        if self.keeper is None or self.recipe.protection is None or not self.method.has_curvature(task):
             return
         seed = derive_seed(self.recipe.seed, "consolidation", task)
         samples, heads = self.method.as_trained(task)

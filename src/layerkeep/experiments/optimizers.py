@@ -3,13 +3,21 @@
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.recipe import Training
 from layerkeep.methods.baselines import Groups
 from layerkeep.methods.loop import cosine_decay
 
+_LARGEST_RATE = 1e30
+
 
 def build_optimizer(groups: Groups, settings: Training) -> torch.optim.Optimizer:
     lr, momentum, weight_decay = settings.lr, settings.momentum, settings.weight_decay
+    if max(lr, weight_decay, *(group.get("lr", lr) for group in groups)) > _LARGEST_RATE:
+        raise LayerkeepError(
+            "A learning rate or the weight decay is too large to compute with. "
+            "Lower it in [training], or choose a milder method.schedule."
+        )
     if settings.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=lr, momentum=momentum, weight_decay=weight_decay)
     adam = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW

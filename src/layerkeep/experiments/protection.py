@@ -2,8 +2,12 @@
 
 from typing import Any
 
+from torch import nn
+
 import layerkeep as lk
 from layerkeep.experiments.recipe import ExplicitSchedule, Protection, Schedule
+from layerkeep.layers import find_layers
+from layerkeep.schedules import layer_weights
 
 _FOR_CONSOLIDATE = {"samples", "exact"}
 
@@ -17,6 +21,13 @@ def keeper_arguments(protection: Protection) -> dict[str, Any]:
 
 def consolidate_arguments(protection: Protection) -> dict[str, Any]:
     return protection.model_dump(exclude_none=True, include=_FOR_CONSOLIDATE)
+
+
+def check_layers(protection: Protection, model: nn.Module) -> None:
+    """A Keeper would meet a wrong layer name only at its first consolidation, after a task's training."""
+    layers = find_layers(model, protection.layers or "block")
+    if protection.schedule is not None:
+        layer_weights(schedule_of(protection.schedule), layers)
 
 
 def learns_from_steps(protection: Protection) -> bool:

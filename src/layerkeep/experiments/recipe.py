@@ -27,6 +27,9 @@ class Section(BaseModel):
                     raise unknown_choice("key", key, cls.model_fields)
         return table
 
+    def _is_changed(self, key: str) -> bool:
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
+
     def _at_most_one(self, first: str, second: str) -> None:
         if getattr(self, first) is not None and getattr(self, second) is not None:
             raise ValueError(f"Give {first} or {second}, not both.")
@@ -58,6 +61,8 @@ class Data(Section):
             raise ValueError("Give the number of tasks as tasks, or the classes of each as increment.")
         if self.is_text and (self.image_size or self.augment):
             raise ValueError("image_size and augment are for images. Remove them.")
+        if not self.is_text and self._is_changed("max_length"):
+            raise ValueError("max_length is for text. Remove it.")
         return self
 
 
@@ -93,9 +98,11 @@ class Training(Section):
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _keys_fit(self) -> Self:
         if self.epochs is None and self.steps is None:
             raise ValueError("Give the length of a task as epochs or as steps.")
+        if self.lr_decay != "step" and self._is_changed("lr_drop_at"):
+            raise ValueError("lr_drop_at needs lr_decay = 'step'. Set that, or remove it.")
         self._at_most_one("epochs", "steps")
         self._at_most_one("first_epochs", "first_steps")
         return self
@@ -157,7 +164,7 @@ class Replay(Section):
 class Aligning(Section):
     schedule: Schedule = UniformSchedule(name="uniform")
     alignment_epochs: Annotated[int, Field(ge=0)] = 5
-    alignment_lr: Positive = 0.01
+    alignment_lr: Annotated[float, Field(gt=0, le=1e30)] = 0.01
 
 
 class Slca(Aligning):
@@ -184,6 +191,12 @@ class Protection(Section):
     batchnorm: str | None = None
     samples: Count | None = None
     exact: bool | None = None
+
+    @model_validator(mode="after")
+    def _exact_fits(self) -> Self:
+        if self.exact and self.importance not in (None, "kronecker", "fisher"):
+            raise ValueError(f"exact is for 'kronecker' and 'fisher', not {self.importance!r}. Remove it.")
+        return self
 
 
 class Recipe(Section):

@@ -12,7 +12,14 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from layerkeep.errors import LayerkeepError, unknown_choice
-from layerkeep.experiments.recipe import Recipe
+from layerkeep.experiments.recipe import Recipe, Section
+
+_KEYS = {
+    key
+    for base in Section.__subclasses__()
+    for section in (base, *base.__subclasses__())
+    for key in section.model_fields
+}
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -67,6 +74,8 @@ def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
                     f"Cannot set {key}: {parent} is a value, not a table. Set it as a whole."
                 )
         if value is None:
+            if name not in table and name not in _KEYS:
+                raise unknown_choice("key", name, table)
             table.pop(name, None)
         else:
             table[name] = copy.deepcopy(value)

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import platform
+import sys
 import warnings
 from collections.abc import Iterator
 from importlib import metadata
@@ -46,6 +47,7 @@ class _Manifest(BaseModel):
     format_version: int
     recipe: dict[str, Any]
     data_checksum: str
+    backbone_checksum: str | None = None
     environment: dict[str, str | int]
 
 
@@ -88,6 +90,7 @@ class RunFolder:
             format_version=FORMAT_VERSION,
             recipe=experiment.recipe.model_dump(),
             data_checksum=experiment.dataset.checksum(),
+            backbone_checksum=experiment.backbone_checksum,
             environment=_environment(experiment),
         )
         stored = self._read("run.json", _Manifest) if (self.path / "run.json").exists() else None
@@ -109,7 +112,13 @@ class RunFolder:
         for path in needed + [method_file] * (method_file.name in checkpoint.sha256):
             if not path.is_file() or _sha256(path) != checkpoint.sha256.get(path.name):
                 raise LayerkeepError(f"{path} is missing or damaged, so the run cannot resume. {_START_OVER}")
-        load_model(experiment.model, model_file)
+        try:
+            load_model(experiment.model, model_file)
+        except RuntimeError as error:
+            raise LayerkeepError(
+                f"{model_file} does not fit the model as it is built now. Install the library versions that "
+                f"run.json lists. Otherwise: {_START_OVER}"
+            ) from error
         if experiment.keeper is not None:
             experiment.keeper.close()
             experiment.keeper = lk.Keeper.load(keeper_file, experiment.model)
@@ -176,6 +185,11 @@ class RunFolder:
                 f"{self.path} holds a run on another copy of the data, whose samples or their order differ. "
                 f"Give that copy with --data-dir. Otherwise: {_START_OVER}"
             )
+        if stored.backbone_checksum != wanted.backbone_checksum:
+            raise LayerkeepError(
+                f"{self.path} holds a run from other pretrained weights than the recipe's model has now. "
+                f"Put those back. Otherwise: {_START_OVER}"
+            )
 
     def _read(self, name: str, schema: type[_Document]) -> _Document:
         path = self.path / name
@@ -210,8 +224,10 @@ class RunFolder:
 
 
 def _environment(experiment: Experiment) -> dict[str, str | int]:
+    extras = ("torchvision", "timm", "transformers") if experiment.recipe.encodes_inputs else ()
+    packages = ("layerkeep", "torch", "numpy", *filter(sys.modules.__contains__, extras))
     return {
-        **{package: metadata.version(package) for package in ("layerkeep", "torch", "numpy")},
+        **{package: metadata.version(package) for package in packages},
         "python": platform.python_version(),
         "device": str(experiment.device),
         "processes": experiment.engine.ranks.size,

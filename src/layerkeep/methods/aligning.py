@@ -58,6 +58,8 @@ class AligningMethod(FineTuning):
         """For a Measured schedule, the s of what is trainable. A layer with s ≤ 0 keeps its last."""
         if not isinstance(self.schedule, lk.Measured) or (self.eigenvalues and not self.schedule.remeasure):
             return
+        if not self.has_curvature(task):
+            return
         samples, heads = self.as_trained(task)
         found = lk.profile(
             self.model,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from layerkeep.data.samples import Batch
-from layerkeep.methods.loop import cosine_decay, train
+from layerkeep.methods.loop import DivergedError, cosine_decay, train
 from layerkeep.models.classifier import CosineHead
 
 _RIDGE = 1e-4
@@ -84,4 +84,7 @@ def align(heads: nn.ModuleList, statistics: ClassStatistics, epochs: int, lr: fl
 
     steps = epochs * sum(map(len, statistics.means))
     optimizer = torch.optim.SGD(known.parameters(), lr, momentum=0.9, weight_decay=5e-4)
-    train(optimizer, cosine_decay(optimizer, steps), loss_of, batches(), steps)
+    try:
+        train(optimizer, cosine_decay(optimizer, steps), loss_of, batches(), steps)
+    except DivergedError as error:
+        raise DivergedError("Classifier alignment diverged. Lower method.alignment_lr.") from error

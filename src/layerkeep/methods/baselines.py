@@ -53,6 +53,10 @@ class FineTuning:
         """The task's own samples, and the heads whose outputs their labels index: what a Keeper protects."""
         return self.stream.tasks[task].train, self.stream.heads(task)
 
+    def has_curvature(self, task: int) -> bool:
+        """A choice among one class is certain whatever the weights, so it leaves nothing to measure."""
+        return sum(self.stream.head_sizes[head] for head in self.as_trained(task)[1]) > 1
+
     def loss(self, task: int, batch: Batch) -> Tensor:
         inputs, labels = batch
         return functional.cross_entropy(self.model(inputs, self.stream.heads(task)), labels)

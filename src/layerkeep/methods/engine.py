@@ -46,8 +46,9 @@ class Engine:
         ranks = self.ranks
         mine = torch.arange(len(samples)).split(self.batch_size)[ranks.rank :: ranks.size]
         with ranks.together(), self._autocast():
+            # A class token is a view, which would keep all tokens alive.
             found = [
-                (function(inputs).cpu(), labels.cpu())
+                (function(inputs).to("cpu", copy=True), labels.cpu())
                 for inputs, labels in load(samples, map(Order, mine), self.device, self.workers)
             ]
         in_order = [each for row in itertools.zip_longest(*ranks.gather(found)) for each in row if each]
@@ -88,7 +89,14 @@ class Engine:
             step = DistributedDataParallel(_Loss(model, loss_of), find_unused_parameters=True)
         scaler = torch.amp.GradScaler(self.device.type) if self.precision == torch.float16 else None
         batches = load(lesson.samples, orders, self.device, self.workers)
-        train(optimizer, scheduler, step, batches, lesson.steps, report, scaler)
+        try:
+            train(optimizer, scheduler, step, batches, lesson.steps, report, scaler)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise LayerkeepError(
+                "BatchNorm needs more than one sample in each process. Raise training.batch_size."
+            ) from error
         ranks.share_(model.buffers())
 
     def _autocast(self) -> torch.autocast:

@@ -64,16 +64,22 @@ class AdaptedBackbone(nn.Module):
         return output + change.view_as(output)
 
 
+def _normalises_after(block: nn.Module) -> bool:
+    """As timm's ResPostBlock, which registers its MLP before the norm that follows it."""
+    order = [name for name, _ in block.named_children()]
+    return "mlp" in order and "norm2" in order and order.index("mlp") < order.index("norm2")
+
+
 def _blocks(network: nn.Module) -> list[tuple[nn.Module, nn.LayerNorm]]:
     blocks = [
         (block, norm)
         for block in network.modules()
         for norm in (getattr(block, each, None) for each in _NORMS_BEFORE_MLP)
-        if isinstance(norm, nn.LayerNorm)
+        if isinstance(norm, nn.LayerNorm) and not _normalises_after(block)
     ]
     if not blocks:
         raise LayerkeepError(
-            "Adapters need a vision transformer, and this backbone has no such blocks. "
+            "Adapters need a vision transformer whose blocks normalise before their MLP. "
             "Choose a ViT or DINOv2 as model.source."
         )
     return blocks

@@ -1,6 +1,7 @@
 """Pretrained networks without their heads: one feature vector a sample, with their own preprocessing."""
 
 import inspect
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from layerkeep.data.encoders import PADDING, ImageEncoder, TextEncoder
 from layerkeep.errors import LayerkeepError
 from layerkeep.extras import library
-from layerkeep.models.checkpoints import load_weights
-from layerkeep.models.hub import explained_failure, quiet, timm_name
+from layerkeep.models.checkpoints import load_weights, read_weights
+from layerkeep.models.hub import explained_failure, load_transformers, timm_name
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
@@ -22,6 +23,11 @@ class Backbone:
     network: nn.Module
     encoder: ImageEncoder | TextEncoder
     features: int
+
+    def checksum(self) -> str:
+        """Of the matrices and kernels, which no renaming or change of the input size alters."""
+        weights = [weight.detach() for weight in self.network.parameters() if weight.ndim in (2, 4)]
+        return f"{sum(zlib.crc32(weight.contiguous().numpy().data) for weight in weights):x}"
 
 
 class ImageFeatures(nn.Module):
@@ -67,7 +73,7 @@ def open_backbone(
 ) -> Backbone:
     """`source` is a Hub name, a folder, or a timm architecture. No code from a checkpoint is run."""
     encoder: ImageEncoder | TextEncoder
-    with explained_failure(source, kind):
+    with explained_failure(source, f"{image_size} px {kind}" if image_size else kind):
         name = timm_name(source) if "/" in source or Path(source).is_dir() else _timm_architecture(source)
         if name and kind == "text":
             raise LayerkeepError(f"{source} takes images, and the data is text. Choose a text model.")
@@ -121,13 +127,18 @@ def _from_timm(name: str, weights: Path | None, size: int | None) -> tuple[nn.Mo
 
 def _transformers_model(source: str, weights: Path | None, input_name: str) -> Any:
     transformers = library("transformers", "hf")
-    options = {"trust_remote_code": False, "dtype": torch.float32}
-    with quiet(transformers):
-        if weights:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-            model = transformers.AutoModel.from_config(config, **options)
-        else:
-            model = transformers.AutoModel.from_pretrained(source, use_safetensors=True, **options)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if hasattr(config, "mask_ratio"):
+        config.mask_ratio = 0.0  # a masked autoencoder would hide patches at random, also in eval mode
+    options = {"config": config, "dtype": torch.float32}
+    if weights:
+        # Transformers renames some stored weights, so it does the loading.
+        with torch.device("meta"):
+            outline = transformers.AutoModel.from_config(config, trust_remote_code=False)
+        stored = read_weights(weights, outline.state_dict())
+        model = load_transformers(type(outline), None, str(weights), state_dict=stored, **options)
+    else:
+        model = load_transformers(transformers.AutoModel, source, source, **options)
     if model.main_input_name != input_name:
         raise ValueError(f"it takes {model.main_input_name}")
     # A pooler with weights is a head of the pretraining, and a mask token serves only that.
@@ -135,8 +146,6 @@ def _transformers_model(source: str, weights: Path | None, input_name: str) -> A
         model.pooler = None
     if hasattr(getattr(model, "embeddings", None), "mask_token"):
         model.embeddings.mask_token = None
-    if weights:
-        load_weights(model, weights)
     return model
 
 
@@ -173,7 +182,10 @@ def _image_model(source: str, weights: Path | None, size: int | None) -> tuple[n
 @torch.no_grad()
 def _resample_positions(embeddings: Any, size: int) -> None:
     """Once, where the model would do so at every step and train a table for a size that it never sees."""
-    if hasattr(embeddings, "interpolate_pos_encoding") and hasattr(embeddings, "cls_token"):
+    needed = ("interpolate_pos_encoding", "cls_token", "position_embeddings")
+    if all(getattr(embeddings, name, None) is not None for name in needed):
         patches = embeddings.patch_embeddings.projection(torch.zeros(1, 3, size, size)).flatten(2).mT
         table = embeddings.interpolate_pos_encoding(torch.cat([embeddings.cls_token, patches], 1), size, size)
-        embeddings.position_embeddings = nn.Parameter(table.clone())
+        embeddings.position_embeddings = nn.Parameter(
+            table.clone(), embeddings.position_embeddings.requires_grad
+        )

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from layerkeep.errors import LayerkeepError
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Every weight of `model` must be in the file, under one prefix. Heads and the like are left out."""
+def read_weights(path: Path, names: Collection[str]) -> dict[str, Tensor]:
+    """The tensors under the prefix that gives the most of `names`, without that prefix."""
     try:
         stored = load_file(path)
     except OSError as error:
@@ -22,17 +22,23 @@ def load_weights(model: nn.Module, path: Path) -> None:
             "does not open. If you trust it, convert it once: "
             "safetensors.torch.save_file(torch.load(PATH, 'cpu')['state_dict'], 'weights.safetensors')."
         ) from error
+    prefix = _prefix(names, stored)
+    return {name.removeprefix(prefix): tensor for name, tensor in stored.items() if name.startswith(prefix)}
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    """Every weight of `model` must be in the file. Heads and the like are left out."""
     wanted = model.state_dict()
-    prefix = _prefix(wanted, stored)
+    stored = read_weights(path, wanted)
     for name, tensor in wanted.items():
-        found = stored.get(prefix + name)
+        found = stored.get(name)
         if found is None or found.shape != tensor.shape:
             fault = "lacks it" if found is None else f"has the shape {tuple(found.shape)}"
             raise LayerkeepError(
                 f"The backbone needs {name} of shape {tuple(tensor.shape)}, and {path} {fault}. "
                 "Set model.source to the architecture that these weights were trained in."
             )
-    model.load_state_dict({name: stored[prefix + name] for name in wanted})
+    model.load_state_dict({name: stored[name] for name in wanted})
 
 
 def _prefix(wanted: Collection[str], stored: Collection[str]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from layerkeep.data.examples import Examples
 from layerkeep.errors import LayerkeepError
 from layerkeep.extras import library
-from layerkeep.models.hub import explained_failure, quiet, timm_name
+from layerkeep.models.hub import explained_failure, load_transformers, timm_name
 from layerkeep.models.subject import Subject, head_size, labels_for, require_labels, stacked, warn_of_new_head
 
 
@@ -47,8 +47,7 @@ def _from_transformers(name: str, examples: Examples, trained: bool, max_length:
         else:
             config.num_labels, labels = head_size(examples), require_labels(examples)
     if trained:
-        with quiet(transformers):  # the new head is reported in one sentence below
-            model = auto.from_pretrained(name, config=config, use_safetensors=True, trust_remote_code=False)
+        model = load_transformers(auto, name, name, config=config)
         if not is_generative and not architecture.endswith("Classification"):
             warn_of_new_head()
     else:
