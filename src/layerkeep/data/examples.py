@@ -3,6 +3,7 @@
 Inputs are decoded only when asked for, as a profile draws few of them.
 """
 
+import os
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -36,6 +37,20 @@ class Examples:
     class_names: Sequence[str] | None = None
     standardized: Callable[[int], Tensor] | None = None
     """A built-in data set's image as the built-in networks are trained on it."""
+    place: Callable[[int], str] = lambda index: f"sample {index + 1}"
+    """Where a user would look the sample up."""
+
+    def named_labels(self) -> list[str]:
+        """Each sample's class name."""
+        if self.labels is None or self.classes is None:
+            raise LayerkeepError("The data has no class labels. Name their column with --label-column.")
+        names = self.class_names
+        return [names[label].strip() if names else str(label) for label in self.labels.tolist()]
+
+    def check(self) -> None:
+        """Decode every input once."""
+        for index in range(self.count):
+            self.read(index)
 
     @property
     def classes(self) -> int | None:
@@ -73,6 +88,19 @@ def read_examples(
     if not examples.count:
         raise LayerkeepError(f"{path} holds no samples. Give data with at least one.")
     return examples
+
+
+def read_inputs(source: str, kind: Literal["image", "text"], input_column: str | None = None) -> Examples:
+    path = Path(source).expanduser()
+    if kind == "text" and not os.path.exists(path):  # noqa: PTH110
+        return Examples("text", 1, lambda _: source, None, place=lambda _: source)
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files = [file for file in files if file.suffix.lower() in IMAGE_ENDINGS]
+    if kind == "image" and files:
+        return Examples(
+            "image", len(files), lambda i: open_image(files[i]), None, place=lambda i: str(files[i])
+        )
+    return read_examples(source, input_column=input_column)
 
 
 def _built_in(name: str, data_dir: Path | None) -> Examples:

@@ -22,10 +22,14 @@ def images_by_subfolder(root: Path) -> dict[str, list[Path]]:
     return found
 
 
-def open_image(source: Path | bytes | np.ndarray[Any, Any], place: str | None = None) -> Image.Image:
+def open_image(
+    source: Path | str | Image.Image | bytes | np.ndarray[Any, Any], place: str | None = None
+) -> Image.Image:
     """Upright and in RGB, from a file, its content or an array of bytes."""
     if isinstance(source, np.ndarray):
         return Image.fromarray(source).convert("RGB")
+    if isinstance(source, Image.Image):
+        return ImageOps.exif_transpose(source).convert("RGB")
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
             image = ImageOps.exif_transpose(file)
