@@ -1,0 +1,1 @@
+"""Teaching a classifier one more set of data, as `layerkeep learn` does."""

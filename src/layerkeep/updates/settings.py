@@ -1,0 +1,24 @@
+"""The choices for one update."""
+
+import math
+from dataclasses import dataclass
+
+from layerkeep.errors import LayerkeepError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`replay` is the number of samples kept from now on; None leaves it as it was."""
+
+    budget: float | None = None
+    replay: int | None = None
+    epochs: int | None = None
+    seed: int = 0
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise LayerkeepError(f"--budget must be above 0, as in 0.05 nats; got {self.budget}.")
+        for name in ("replay", "epochs", "seed"):
+            if (getattr(self, name) or 0) < 0:
+                raise LayerkeepError(f"--{name} must be 0 or more; got {getattr(self, name)}.")
