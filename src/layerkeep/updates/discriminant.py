@@ -49,7 +49,9 @@ class Statistics:
         # With one sample a class there is no scatter, and any scale gives nearest means.
         variance = variance.clamp(min=1e-4 * float(self.means.square().mean()) + 1e-12)
         prior = PRIOR_SAMPLES_A_FEATURE * size
-        return (self.scatter + prior * variance * torch.eye(size, dtype=torch.float64)) / (self.freedom + prior)
+        return (self.scatter + prior * variance * torch.eye(size, dtype=torch.float64)) / (
+            self.freedom + prior
+        )
 
 
 def discriminant(means: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:

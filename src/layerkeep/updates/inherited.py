@@ -40,7 +40,9 @@ class InheritedHead:
         return weight, bias
 
 
-def inherit(weight: Tensor, bias: Tensor, features: Tensor, labels: Tensor) -> tuple[InheritedHead, Statistics]:
+def inherit(
+    weight: Tensor, bias: Tensor, features: Tensor, labels: Tensor
+) -> tuple[InheritedHead, Statistics]:
     """From calibration samples, which need not cover every class."""
     weight, bias, features = weight.double(), bias.double(), features.double()
     weight = weight - weight.mean(0)
