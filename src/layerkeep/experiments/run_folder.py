@@ -5,7 +5,6 @@ any moment therefore leaves the last finished task whole.
 """
 
 import contextlib
-import hashlib
 import json
 import platform
 import sys
@@ -26,7 +25,7 @@ from layerkeep.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.experiments.experiment import Experiment
 from layerkeep.experiments.recipe_file import differences, parse_recipe
 from layerkeep.experiments.results import History
-from layerkeep.files import atomic_write
+from layerkeep.files import atomic_write, sha256_of
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -110,7 +109,7 @@ class RunFolder:
         model_file, keeper_file, method_file = self._task_files(checkpoint.history.learned)
         needed = [model_file] + [keeper_file] * (experiment.keeper is not None)
         for path in needed + [method_file] * (method_file.name in checkpoint.sha256):
-            if not path.is_file() or _sha256(path) != checkpoint.sha256.get(path.name):
+            if not path.is_file() or sha256_of(path) != checkpoint.sha256.get(path.name):
                 raise LayerkeepError(f"{path} is missing or damaged, so the run cannot resume. {_START_OVER}")
         try:
             load_model(experiment.model, model_file)
@@ -139,7 +138,7 @@ class RunFolder:
                 with atomic_write(method_file) as temporary:
                     save_file(state, temporary)
                 files.append(method_file)
-            checkpoint = _Checkpoint(history=experiment.history, sha256={f.name: _sha256(f) for f in files})
+            checkpoint = _Checkpoint(history=experiment.history, sha256={f.name: sha256_of(f) for f in files})
             self._write_json("progress.json", checkpoint.model_dump())
             self._remove_leftovers(experiment.history.learned)
 
@@ -247,8 +246,3 @@ def _warn_of_other_environment(stored: _Manifest, current: _Manifest) -> None:
             LayerkeepWarning,
             stacklevel=2,
         )
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
