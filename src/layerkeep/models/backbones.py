@@ -1,21 +1,20 @@
 """Pretrained networks without their heads: one feature vector a sample, with their own preprocessing."""
 
-import inspect
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from layerkeep.data.encoders import PADDING, ImageEncoder, TextEncoder
+from layerkeep.data.encoders import ImageEncoder, TextEncoder
 from layerkeep.errors import LayerkeepError
 from layerkeep.extras import library
 from layerkeep.models.checkpoints import load_weights, read_weights
+from layerkeep.models.features import ImageFeatures, TextFeatures, probe_values
 from layerkeep.models.hub import explained_failure, load_transformers, timm_name
-
-_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+from layerkeep.models.preprocessing import image_encoder, text_encoder, timm_encoder
 
 
 @dataclass(frozen=True)
@@ -30,63 +29,30 @@ class Backbone:
         return f"{sum(zlib.crc32(weight.contiguous().numpy().data) for weight in weights):x}"
 
 
-class ImageFeatures(nn.Module):
-    """A Transformers vision model's class token, or else its pooled output."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-        self.has_class_token = hasattr(getattr(model, "embeddings", None), "cls_token")
-        # Without this, ViT refuses any size but the one in its configuration.
-        takes_flag = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if takes_flag else {}
-
-    def forward(self, images: Tensor) -> Tensor:
-        outputs = self.model(pixel_values=images, **self.options)
-        features: Tensor = outputs.last_hidden_state[:, 0] if self.has_class_token else outputs.pooler_output
-        return features.flatten(1)
-
-
-class TextFeatures(nn.Module):
-    """The mean of a Transformers model's last hidden states over a text's tokens."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        present = tokens != PADDING
-        width = max(1, int(present.sum(1).max()))
-        tokens, present = tokens[:, :width], present[:, :width]
-        tokens = tokens.masked_fill(~present, self.model.config.pad_token_id or 0)
-        states: Tensor = self.model(input_ids=tokens, attention_mask=present.long()).last_hidden_state
-        return (states * present[..., None]).sum(1) / present.sum(1, keepdim=True).clamp(min=1)
-
-
 def open_backbone(
     source: str,
     kind: str,
     *,
     weights: Path | None = None,
     image_size: int | None = None,
-    max_length: int = 128,
+    max_length: int | None = 128,
 ) -> Backbone:
     """`source` is a Hub name, a folder, or a timm architecture. No code from a checkpoint is run."""
-    encoder: ImageEncoder | TextEncoder
     with explained_failure(source, f"{image_size} px {kind}" if image_size else kind):
-        name = timm_name(source) if "/" in source or Path(source).is_dir() else _timm_architecture(source)
-        if name and kind == "text":
-            raise LayerkeepError(f"{source} takes images, and the data is text. Choose a text model.")
-        if name:
-            network, encoder = _from_timm(name, weights, image_size)
-        elif kind == "text":
-            network, encoder = _text_model(source, weights, max_length)
-        else:
-            network, encoder = _image_model(source, weights, image_size)
-        blank = "a" if kind == "text" else torch.zeros(8, 8, dtype=torch.uint8).numpy()
-        with torch.no_grad():
-            features = network.eval()(encoder([blank])).shape[1]
-    return Backbone(network, encoder, features)
+        if name := timm_source(source, kind):
+            model = library("timm", "vision").create_model(name, pretrained=weights is None)
+            model.reset_classifier(0)
+            if weights:
+                load_weights(model, weights)
+            return measured(model, fit_timm(model, image_size))
+        model = transformers_body(source, kind, weights)
+        encoder = fit_transformers(model, source, kind, image_size, max_length)
+        return measured(TextFeatures(model) if kind == "text" else ImageFeatures(model), encoder)
+
+
+@torch.no_grad()
+def measured(network: nn.Module, encoder: ImageEncoder | TextEncoder) -> Backbone:
+    return Backbone(network, encoder, network.eval()(encoder(probe_values(encoder)[:1])).shape[1])
 
 
 def reset_final_norm(network: nn.Module) -> None:
@@ -94,6 +60,14 @@ def reset_final_norm(network: nn.Module) -> None:
     if not norms:
         raise LayerkeepError("The backbone has no LayerNorm to reset. Remove model.reset_final_norm.")
     norms[-1].reset_parameters()
+
+
+def timm_source(source: str, kind: str) -> str | None:
+    """What `timm.create_model` calls the model, or None if it is one for Transformers."""
+    name = timm_name(source) if "/" in source or Path(source).is_dir() else _timm_architecture(source)
+    if name and kind == "text":
+        raise LayerkeepError(f"{source} takes images, and the data is text. Choose a text model.")
+    return name
 
 
 def _timm_architecture(source: str) -> str:
@@ -105,83 +79,63 @@ def _timm_architecture(source: str) -> str:
     return source
 
 
-def _from_timm(name: str, weights: Path | None, size: int | None) -> tuple[nn.Module, ImageEncoder]:
-    timm = library("timm", "vision")
-    model = timm.create_model(name, pretrained=weights is None)
-    model.reset_classifier(0)
-    if weights:
-        load_weights(model, weights)
-    config = timm.data.resolve_model_data_config(model)
-    own_size = config["input_size"][-1]
-    if size not in (None, own_size) and hasattr(model, "set_input_size"):
+def fit_timm(model: Any, size: int | None) -> ImageEncoder:
+    """Make the model take images of `size`, and give its preprocessing for them."""
+    encoder = timm_encoder(model)
+    if size not in (None, encoder.size) and hasattr(model, "set_input_size"):
         model.set_input_size(img_size=(size, size))
-    return model, ImageEncoder(
-        size or own_size,
-        tuple(config["mean"]),
-        tuple(config["std"]),
-        config["interpolation"],
-        config["crop_pct"],
-        keeps_aspect=config["crop_mode"] != "squash",
-    )
+    return replace(encoder, size=size or encoder.size)
 
 
-def _transformers_model(source: str, weights: Path | None, input_name: str) -> Any:
-    transformers = library("transformers", "hf")
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+def transformers_config(source: str) -> Any:
+    config = library("transformers", "hf").AutoConfig.from_pretrained(source, trust_remote_code=False)
     if hasattr(config, "mask_ratio"):
         config.mask_ratio = 0.0  # a masked autoencoder would hide patches at random, also in eval mode
-    options = {"config": config, "dtype": torch.float32}
+    return config
+
+
+def transformers_model(auto: Any, source: str, config: Any, weights: Path | None, **options: Any) -> Any:
+    options |= {"config": config, "dtype": torch.float32}
     if weights:
         # Transformers renames some stored weights, so it does the loading.
         with torch.device("meta"):
-            outline = transformers.AutoModel.from_config(config, trust_remote_code=False)
+            outline = auto.from_config(config, trust_remote_code=False)
         stored = read_weights(weights, outline.state_dict())
         model = load_transformers(type(outline), None, str(weights), state_dict=stored, **options)
     else:
-        model = load_transformers(transformers.AutoModel, source, source, **options)
-    if model.main_input_name != input_name:
-        raise ValueError(f"it takes {model.main_input_name}")
-    # A pooler with weights is a head of the pretraining, and a mask token serves only that.
-    if isinstance(getattr(model, "pooler", None), nn.Module) and list(model.pooler.parameters()):
-        model.pooler = None
-    if hasattr(getattr(model, "embeddings", None), "mask_token"):
-        model.embeddings.mask_token = None
+        model = load_transformers(auto, source, source, **options)
+    # A mask token serves only the pretraining.
+    if hasattr(getattr(model.base_model, "embeddings", None), "mask_token"):
+        model.base_model.embeddings.mask_token = None
     return model
 
 
-def _text_model(source: str, weights: Path | None, max_length: int) -> tuple[nn.Module, TextEncoder]:
-    model = _transformers_model(source, weights, "input_ids")
-    tokenizer = library("transformers", "hf").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", max_length))
-    if max_length > longest:
-        raise LayerkeepError(f"{source} takes at most {longest} tokens. Lower data.max_length.")
-    return TextFeatures(model), TextEncoder(tokenizer, max_length)
+def transformers_body(source: str, kind: str, weights: Path | None = None) -> Any:
+    auto = library("transformers", "hf").AutoModel
+    model = transformers_model(auto, source, transformers_config(source), weights)
+    if model.main_input_name != ("input_ids" if kind == "text" else "pixel_values"):
+        raise ValueError(f"it takes {model.main_input_name}")
+    # A pooler with weights is a head of the pretraining.
+    if isinstance(getattr(model, "pooler", None), nn.Module) and list(model.pooler.parameters()):
+        model.pooler = None
+    return model
 
 
-def _image_model(source: str, weights: Path | None, size: int | None) -> tuple[nn.Module, ImageEncoder]:
-    model = _transformers_model(source, weights, "pixel_values")
-    processor = library("transformers", "hf").AutoImageProcessor.from_pretrained(
-        source, trust_remote_code=False
-    )
-    shortest = processor.size.get("shortest_edge")
-    own_size = resized = shortest or processor.size["height"]
-    if getattr(processor, "do_center_crop", False):
-        own_size = processor.crop_size["height"]
-    encoder = ImageEncoder(
-        size or own_size,
-        tuple(processor.image_mean),
-        tuple(processor.image_std),
-        _PILLOW_FILTERS[int(processor.resample)],
-        getattr(processor, "crop_pct", None) or own_size / resized,
-        keeps_aspect=bool(shortest),
-    )
-    _resample_positions(getattr(model, "embeddings", None), encoder.size)
-    return ImageFeatures(model), encoder
+def fit_transformers(
+    model: Any, source: str, kind: str, size: int | None, max_length: int | None
+) -> ImageEncoder | TextEncoder:
+    """Make the model take images of `size`, or texts of `max_length`, and give its preprocessing for them."""
+    if kind == "text":
+        return text_encoder(source, model.config, max_length)
+    encoder = image_encoder(source)
+    _resample_positions(model.base_model, size or encoder.size)
+    return replace(encoder, size=size or encoder.size)
 
 
 @torch.no_grad()
-def _resample_positions(embeddings: Any, size: int) -> None:
+def _resample_positions(model: Any, size: int) -> None:
     """Once, where the model would do so at every step and train a table for a size that it never sees."""
+    embeddings: Any = getattr(model, "embeddings", None)
     needed = ("interpolate_pos_encoding", "cls_token", "position_embeddings")
     if all(getattr(embeddings, name, None) is not None for name in needed):
         patches = embeddings.patch_embeddings.projection(torch.zeros(1, 3, size, size)).flatten(2).mT
@@ -189,3 +143,4 @@ def _resample_positions(embeddings: Any, size: int) -> None:
         embeddings.position_embeddings = nn.Parameter(
             table.clone(), embeddings.position_embeddings.requires_grad
         )
+        model.config.image_size = size  # or the table would not load again

@@ -15,7 +15,7 @@ def read_weights(path: Path, names: Collection[str]) -> dict[str, Tensor]:
     try:
         stored = load_file(path)
     except OSError as error:
-        raise LayerkeepError(f"Cannot read the weights {path} ({error}). Check model.weights.") from error
+        raise LayerkeepError(f"Cannot read the weights {path} ({error}). Check the path.") from error
     except SafetensorError as error:
         raise LayerkeepError(
             f"{path} is not a safetensors file ({error}). A PyTorch checkpoint is a pickle, which layerkeep "
@@ -36,7 +36,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
             fault = "lacks it" if found is None else f"has the shape {tuple(found.shape)}"
             raise LayerkeepError(
                 f"The backbone needs {name} of shape {tuple(tensor.shape)}, and {path} {fault}. "
-                "Set model.source to the architecture that these weights were trained in."
+                "Give as the model the architecture that these weights were trained in."
             )
     model.load_state_dict({name: stored[name] for name in wanted})
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,25 @@ def timm_name(source: str) -> str | None:
     return f"{place}:{source}"
 
 
-def load_transformers(kind: Any, source: str | None, label: str, **options: Any) -> Any:
+def _outside_body(model: Any, name: str) -> bool:
+    body = "" if model.base_model is model else f"{model.base_model_prefix}."
+    return not name.startswith(body) or "pooler." in name
+
+
+def load_transformers(
+    kind: Any,
+    source: str | None,
+    label: str,
+    may_lack: Callable[[Any, str], bool] = _outside_body,
+    **options: Any,
+) -> Any:
     """`kind.from_pretrained`, which by itself would leave the weights that it cannot find random."""
-    with _quiet(library("transformers", "hf")):
+    with quiet_transformers():
         model, report = kind.from_pretrained(
             source, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
         )
-    body = "" if model.base_model is model else f"{model.base_model_prefix}."
     missing = sorted(
-        name
-        for name in report["missing_keys"]
-        if name.startswith(body) and "pooler." not in name and not name.endswith("mask_token")
+        name for name in report["missing_keys"] if not (name.endswith("mask_token") or may_lack(model, name))
     )
     if missing:
         raise LayerkeepError(
@@ -50,6 +58,10 @@ def load_transformers(kind: Any, source: str | None, label: str, **options: Any)
     return model
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 @contextlib.contextmanager
 def explained_failure(source: str, kind: str) -> Iterator[None]:
     try:
@@ -57,17 +69,16 @@ def explained_failure(source: str, kind: str) -> Iterator[None]:
     except LayerkeepError:
         raise
     except Exception as error:  # the hub, its HTTP client and both libraries each have their own kinds
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise LayerkeepError(
-            f"Could not load the model {source!r} for {kind} data ({reason}). Check the name, the "
+            f"Could not load the model {source!r} for {kind} data ({first_line(error)}). Check the name, the "
             "network, and that the model takes such data, or give a local folder."
         ) from error
 
 
 @contextlib.contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without the progress bar, and the report of the heads that were dropped or added."""
-    logging = transformers.logging
+    logging = library("transformers", "hf").logging
     verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -1,0 +1,94 @@
+"""A pretrained model's own preprocessing, as an encoder."""
+
+from typing import Any
+
+from layerkeep.data.encoders import ImageEncoder, TextEncoder
+from layerkeep.errors import LayerkeepError
+from layerkeep.extras import library
+
+PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+
+_USUAL_LENGTH = 128
+_CONVNEXT_SQUASHES_FROM = 384
+
+
+def timm_encoder(model: Any) -> ImageEncoder:
+    config = library("timm", "vision").data.resolve_model_data_config(model)
+    return ImageEncoder(
+        config["input_size"][-1],
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        config["interpolation"],
+        config["crop_pct"],
+        keeps_aspect=config["crop_mode"] != "squash",
+    )
+
+
+def timm_data_config(encoder: ImageEncoder) -> dict[str, Any]:
+    """The reverse of `timm_encoder`."""
+    return {
+        "input_size": (3, encoder.size, encoder.size),
+        "mean": encoder.mean,
+        "std": encoder.std,
+        "interpolation": encoder.interpolation,
+        "crop_pct": encoder.crop_share,
+        "crop_mode": "center" if encoder.keeps_aspect else "squash",
+    }
+
+
+def open_processor(source: str) -> Any:
+    return library("transformers", "hf").AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+
+
+def image_encoder(source: str) -> ImageEncoder:
+    processor = open_processor(source)
+    shortest = processor.size.get("shortest_edge")
+    size = resized = shortest or processor.size["height"]
+    if getattr(processor, "do_center_crop", False):
+        size = processor.crop_size["height"]
+    share = getattr(processor, "crop_pct", None) or size / resized
+    if type(processor).__name__.startswith("ConvNext") and size >= _CONVNEXT_SQUASHES_FROM:
+        share, shortest = 1.0, None
+    standardises = getattr(processor, "do_normalize", True)
+    return ImageEncoder(
+        size,
+        tuple(processor.image_mean) if standardises else (0.0, 0.0, 0.0),
+        tuple(processor.image_std) if standardises else (1.0, 1.0, 1.0),
+        PILLOW_FILTERS[int(processor.resample)],
+        share,
+        keeps_aspect=bool(shortest),
+    )
+
+
+def image_processor(encoder: ImageEncoder) -> Any:
+    """The reverse of `image_encoder`. BiT's processor has just these steps, so it serves any model."""
+    side = int(encoder.size / encoder.crop_share)
+    return library("transformers", "hf").BitImageProcessor(
+        size={"shortest_edge": side} if encoder.keeps_aspect else {"height": side, "width": side},
+        crop_size={"height": encoder.size, "width": encoder.size},
+        resample=PILLOW_FILTERS.index(encoder.interpolation),
+        image_mean=list(encoder.mean),
+        image_std=list(encoder.std),
+    )
+
+
+def text_encoder(source: str, config: Any, max_length: int | None) -> TextEncoder:
+    """Without `max_length`, it is the usual one, or the model's limit if that is lower."""
+    tokenizer = library("transformers", "hf").AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Where the files are missing, Transformers makes up a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise LayerkeepError(f"{source} holds no tokenizer. Add it with tokenizer.save_pretrained(FOLDER).")
+    positions = getattr(config, "max_position_embeddings", 0)
+    longest = min(tokenizer.model_max_length, positions) if positions > 0 else tokenizer.model_max_length
+    if max_length is None:
+        max_length = min(_USUAL_LENGTH, longest)
+    if max_length > longest:
+        raise LayerkeepError(
+            f"{source} takes at most {longest} tokens. Lower --max-length (data.max_length in a recipe)."
+        )
+    if max_length <= (marks := tokenizer.num_special_tokens_to_add()):
+        raise LayerkeepError(
+            f"{source} adds {marks} tokens of its own, which leaves none for the text. Raise --max-length "
+            "(data.max_length in a recipe)."
+        )
+    return TextEncoder(tokenizer, max_length)

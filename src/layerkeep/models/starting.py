@@ -1,0 +1,41 @@
+"""The model that `layerkeep learn` starts from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from layerkeep.errors import LayerkeepError
+from layerkeep.models.backbones import open_backbone
+from layerkeep.models.named_classifier import NamedClassifier
+from layerkeep.models.trained import open_trained
+
+
+def open_classifier(
+    source: str,
+    kind: Literal["image", "text"],
+    *,
+    keep_classes: bool = False,
+    weights: Path | None = None,
+    classes: Sequence[str] | None = None,
+    image_size: int | None = None,
+    max_length: int | None = None,
+) -> NamedClassifier:
+    """A pretrained backbone with no classes, or with `keep_classes` a trained classifier, in eval mode."""
+    if classes is not None and not keep_classes:
+        raise LayerkeepError(
+            "--classes names the outputs of a classifier whose classes are kept, and this model starts "
+            "without any. Leave it out."
+        )
+    if kind == "text" and image_size is not None:
+        raise LayerkeepError("--image-size is for images, and the data is text. Leave it out.")
+    if kind == "image" and max_length is not None:
+        raise LayerkeepError("--max-length is for text, and the data is images. Leave it out.")
+    if image_size is not None and image_size < 1:
+        raise LayerkeepError(f"--image-size is {image_size}. Give the side of an image in pixels.")
+    with torch.random.fork_rng(devices=[]):
+        if keep_classes:
+            return open_trained(source, kind, weights, classes, image_size, max_length).eval()
+        backbone = open_backbone(source, kind, weights=weights, image_size=image_size, max_length=max_length)
+    return NamedClassifier(backbone.network, backbone.encoder, backbone.features).eval()

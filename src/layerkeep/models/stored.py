@@ -1,0 +1,156 @@
+"""A `NamedClassifier` as a folder that opens offline.
+
+The backbone is stored as timm or Transformers store theirs, since they keep that form loadable when
+they change their modules.
+"""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from layerkeep.data.encoders import ImageEncoder, TextEncoder
+from layerkeep.errors import LayerkeepError
+from layerkeep.extras import library
+from layerkeep.models import backbones
+from layerkeep.models.features import ImageFeatures, ImageLogits, TextFeatures, TextLogits
+from layerkeep.models.final_layer import auto_classifier, final_layer_name, without_final_layer
+from layerkeep.models.hub import first_line, quiet_transformers
+from layerkeep.models.named_classifier import NamedClassifier
+from layerkeep.models.preprocessing import text_encoder, timm_data_config
+
+DESCRIPTION, HEAD, BACKBONE = "classifier.json", "head.safetensors", "backbone"
+
+
+def save_classifier(model: NamedClassifier, folder: Path) -> None:
+    with writing(folder):
+        save_network(model.backbone, model.encoder, folder / BACKBONE)
+        save_head(model, folder)
+        description: dict[str, Any] = {
+            "kind": model.kind,
+            "network": network_type(model.backbone),
+            "classes": model.classes,
+            "encoder": _encoder_settings(model.encoder),
+            # Both libraries carry on without some of their files, or take a pickle in their place.
+            "backbone_files": sorted(file.name for file in (folder / BACKBONE).iterdir()),
+        }
+        (folder / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n", encoding="utf-8")
+
+
+def load_classifier(folder: Path) -> NamedClassifier:
+    """On the CPU, in eval mode."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return _load(folder)
+    except Exception as error:  # JSON, safetensors, tokenizers and both libraries each have their own kinds
+        if isinstance(error, LayerkeepError) and isinstance(error.__cause__, ImportError):
+            raise
+        raise LayerkeepError(
+            f"The model in {folder} is damaged or incomplete ({first_line(error)}). Restore it from a copy."
+        ) from error
+
+
+def network_type(network: nn.Module) -> str:
+    if isinstance(network, ImageLogits | TextLogits):
+        return "transformers-classifier"
+    return "transformers" if isinstance(network, ImageFeatures | TextFeatures) else "timm"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Explains a failure, and gives the files that safetensors made private the permissions of the others."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+        for file in folder.rglob("*.safetensors"):
+            shutil.copymode(next(folder.rglob("config.json")), file)
+    except LayerkeepError:
+        raise
+    except Exception as error:  # on a full disk, safetensors and tokenizers raise no OSError
+        raise LayerkeepError(
+            f"Could not write the model to {folder} ({first_line(error)}). Check the free space and the "
+            "permissions there."
+        ) from error
+
+
+def save_head(model: NamedClassifier, folder: Path) -> None:
+    head = {"weight": model.head_weight, "bias": model.head_bias}
+    save_file({name: tensor.contiguous() for name, tensor in head.items()}, folder / HEAD)
+
+
+def save_network(network: Any, encoder: ImageEncoder | TextEncoder, folder: Path, **timm_config: Any) -> None:
+    """As its library does, with the tokenizer."""
+    if isinstance(encoder, ImageEncoder) and network_type(network) == "timm":
+        with network.register_state_dict_post_hook(_make_contiguous):
+            library("timm", "vision").models.save_for_hf(
+                network, folder, timm_config, safe_serialization=True, data_config=timm_data_config(encoder)
+            )
+        return
+    with quiet_transformers():
+        network.model.save_pretrained(folder)
+    if isinstance(encoder, TextEncoder):
+        encoder.tokenizer.save_pretrained(folder)
+        for template in folder.glob("*.jinja"):  # a program, which only a chat needs
+            template.unlink()
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+
+
+def _make_contiguous(_module: nn.Module, state: dict[str, Tensor], *_: object) -> None:
+    """safetensors refuses the weights of a model that was trained channels-last."""
+    state.update({name: tensor.contiguous() for name, tensor in state.items()})
+
+
+def _encoder_settings(encoder: ImageEncoder | TextEncoder) -> dict[str, Any]:
+    if isinstance(encoder, TextEncoder):
+        return {"max_length": encoder.max_length}
+    return dataclasses.asdict(encoder)
+
+
+def _load(folder: Path) -> NamedClassifier:
+    description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))
+    source, settings = (folder / BACKBONE).absolute(), description["encoder"]
+    for name in description["backbone_files"]:
+        if not (source / name).is_file():
+            raise ValueError(f"{BACKBONE}/{name} is missing")
+    network = _load_network(str(source), description["network"], description["kind"])
+    encoder: ImageEncoder | TextEncoder
+    if description["kind"] == "text":
+        encoder = text_encoder(str(source), network.model.config, settings["max_length"])
+    else:
+        encoder = ImageEncoder(**{k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()})
+    features = backbones.measured(network, encoder).features
+    classes, head = description["classes"], load_file(folder / HEAD)
+    if head["weight"].shape != (len(classes), features) or head["bias"].shape != (len(classes),):
+        raise ValueError(f"{HEAD} is not for {len(classes)} classes and {features} features")
+    model = NamedClassifier(network, encoder, features)
+    model.set_head(classes, head["weight"], head["bias"])
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor.data = tensor.data.clone()  # Transformers leaves them mapped to the file, which may go away
+    return model.eval()
+
+
+def _load_network(source: str, network: str, kind: str) -> Any:
+    if network == "timm":
+        model = library("timm", "vision").create_model(f"local-dir:{source}", pretrained=True)
+        model.reset_classifier(0)
+        return model
+    if network == "transformers":
+        body = backbones.transformers_body(source, kind)
+        return TextFeatures(body) if kind == "text" else ImageFeatures(body)
+    if network != "transformers-classifier":
+        raise ValueError(f"it names the unknown network {network!r}")
+    model = backbones.transformers_model(
+        auto_classifier(kind),
+        source,
+        backbones.transformers_config(source),
+        None,
+        may_lack=lambda model, name: name.startswith(f"{final_layer_name(model)}."),
+    )
+    return without_final_layer(model, kind)
