@@ -7,6 +7,7 @@ from layerkeep.curvature.update import analyze_update
 from layerkeep.curvature.update_analysis import UpdateAnalysis
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.learning_rates import parameter_groups
+from layerkeep.model_folder.loaded import LoadedModel, load_model
 from layerkeep.protection.attachment import Handle
 from layerkeep.protection.forecast import Forecast
 from layerkeep.protection.keeper import Keeper
@@ -21,6 +22,7 @@ __all__ = [
     "LayerkeepError",
     "LayerkeepWarning",
     "Linear",
+    "LoadedModel",
     "Measured",
     "Profile",
     "Step",
@@ -28,6 +30,7 @@ __all__ = [
     "UpdateAnalysis",
     "analyze_update",
     "compare_profiles",
+    "load_model",
     "parameter_groups",
     "profile",
 ]

@@ -1,5 +1,6 @@
 """The `layerkeep` command: argument parsing and printing, nothing else."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from layerkeep.errors import LayerkeepError
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A user's mistake exits with status 2 and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not fit the locale
     try:
         with notices_on_stderr():
             app(args=arguments, prog_name="layerkeep")

@@ -6,13 +6,18 @@ from typing import Annotated
 import typer
 
 from layerkeep.cli.demo import demo
+from layerkeep.cli.evaluate import evaluate
+from layerkeep.cli.export import export
+from layerkeep.cli.history import history
+from layerkeep.cli.learn import learn
+from layerkeep.cli.predict import predict
 from layerkeep.cli.profile import profile
+from layerkeep.cli.rollback import rollback
 from layerkeep.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
-app.command()(profile)
-app.command()(run)
+for command in (demo, learn, evaluate, predict, history, rollback, export, profile, run):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,10 +4,14 @@ import contextlib
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
+
+from layerkeep.cli.user_text import printable
 
 # No markup: paths and names from users may hold square brackets.
 stdout = Console(markup=False, highlight=False, emoji=False)
@@ -19,7 +23,32 @@ def print_json(document: dict[str, Any]) -> None:
 
 
 def print_error(error: Exception) -> None:
-    stderr.print(f"Error: {error}", style="red")
+    stderr.print(printable(f"Error: {error}", keep="\n"), style="red")
+
+
+def print_warning(message: object) -> None:
+    stderr.print(printable(f"Warning: {message}", keep="\n"), style="yellow")
+
+
+def print_line(text: str) -> None:
+    stdout.print(printable(text), soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: Sequence[str]) -> None:
+    """The columns in `names` hold users' text, which folds to fit. The others hold figures."""
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
+    for heading in headings:
+        is_name = heading in names
+        table.add_column(
+            heading, justify="left" if is_name else "right", overflow="fold", no_wrap=not is_name
+        )
+    for row in rows:
+        table.add_row(*("-" if cell is None else printable(cell) for cell in row))
+    stdout.print(table)
+
+
+def nats(drift: float | None) -> str:
+    return "-" if drift is None else f"{drift:.3f}"
 
 
 def percent(fraction: float | None) -> str:
@@ -28,11 +57,11 @@ def percent(fraction: float | None) -> str:
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(record.getMessage())
+        stderr.print(printable(record.getMessage(), keep="\n"))
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    stderr.print(f"Warning: {message}", style="yellow")
+    print_warning(message)
 
 
 @contextlib.contextmanager

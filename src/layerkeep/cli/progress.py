@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from rich import progress as bars
 
 from layerkeep.cli.output import stderr
+from layerkeep.cli.user_text import printable
 
 ShowProgress = Callable[[str, int, int, str], None]
 
@@ -26,6 +27,7 @@ def progress_bars() -> Iterator[ShowProgress]:
     shown: dict[str, bars.TaskID] = {}
 
     def show(label: str, done: int, total: int, note: str) -> None:
+        label, note = printable(label), printable(note)
         if label not in shown:
             shown[label] = display.add_task(label, total=total, note=note)
         display.update(shown[label], completed=done, note=note)
@@ -34,3 +36,10 @@ def progress_bars() -> Iterator[ShowProgress]:
 
     with contextlib.nullcontext() if display.disable else display:
         yield show
+
+
+@contextlib.contextmanager
+def counting(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield `show(done)`, for work too plain to be worth a line in a log."""
+    with progress_bars() as show:
+        yield lambda done: show(label, done, total, "") if stderr.is_terminal else None

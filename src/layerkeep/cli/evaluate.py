@@ -1,0 +1,63 @@
+"""`layerkeep evaluate`"""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING
+
+from layerkeep.cli.options import DataDir, Device, Folder, InputColumn, JsonFlag, LabelColumn, LabelledData
+from layerkeep.cli.output import percent, print_json, print_line, print_table, print_warning
+from layerkeep.cli.progress import counting
+from layerkeep.cli.user_text import listing
+from layerkeep.experiments.devices import choose_device
+
+if TYPE_CHECKING:
+    from layerkeep.model_folder.evaluation import Evaluation
+
+
+def evaluate(
+    folder: Folder,
+    data: LabelledData,
+    input_column: InputColumn = None,
+    label_column: LabelColumn = None,
+    data_dir: DataDir = None,
+    device: Device = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure the accuracy on labelled data: overall, by class, and by the update that taught the class."""
+    from layerkeep.model_folder.evaluation import evaluate_on, read_checks
+    from layerkeep.model_folder.folder import ModelFolder
+
+    with contextlib.redirect_stdout(sys.stderr):
+        place, stored = choose_device(device), ModelFolder(folder)
+        examples = read_checks(data, data_dir, input_column, label_column)
+        model = stored.classifier().to(place)
+        with counting("Evaluating", examples.count) as progress:
+            found = evaluate_on(model, stored.manifest, examples, progress)
+    if as_json:
+        print_json(found.model_dump())
+    else:
+        _print_scores(found)
+    if found.unknown_classes:
+        print_warning(
+            f"The model does not know these classes, whose samples count as mistakes: "
+            f"{listing(found.unknown_classes)}. Check their spelling, or teach them with `layerkeep learn`."
+        )
+
+
+def _print_scores(found: "Evaluation") -> None:
+    print_table(
+        ("class", "taught by version", "samples", "accuracy (%)"),
+        (
+            (name, score.version or "unknown", score.samples, percent(score.accuracy))
+            for name, score in found.by_class.items()
+        ),
+        names=["class"],
+    )
+    print_table(
+        ("classes taught by version", "data", "samples", "accuracy (%)"),
+        ((score.version, score.data, score.samples, percent(score.accuracy)) for score in found.by_update),
+        names=["data"],
+    )
+    print_line(f"Accuracy of version {found.version}: {percent(found.accuracy)}% of {found.samples} samples.")
+    if found.unknown_classes and found.known_accuracy is not None:
+        print_line(f"On the classes that it knows: {percent(found.known_accuracy)}%.")
