@@ -30,9 +30,11 @@ DESCRIPTION, HEAD, BACKBONE = "classifier.json", "head.safetensors", "backbone"
 
 
 def save_classifier(model: NamedClassifier, folder: Path) -> None:
-    with writing(folder):
+    with explained_write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         save_network(model.backbone, model.encoder, folder / BACKBONE)
         save_head(model, folder)
+        share_weights(folder)
         description: dict[str, Any] = {
             "kind": model.kind,
             "network": network_type(model.backbone),
@@ -64,13 +66,9 @@ def network_type(network: nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Explains a failure, and gives the files that safetensors made private the permissions of the others."""
+def explained_write(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         yield
-        for file in folder.rglob("*.safetensors"):
-            shutil.copymode(next(folder.rglob("config.json")), file)
     except LayerkeepError:
         raise
     except Exception as error:  # on a full disk, safetensors and tokenizers raise no OSError
@@ -78,6 +76,12 @@ def writing(folder: Path) -> Iterator[None]:
             f"Could not write the model to {folder} ({first_line(error)}). Check the free space and the "
             "permissions there."
         ) from error
+
+
+def share_weights(folder: Path) -> None:
+    """Give the files that safetensors made private the permissions of an ordinary one."""
+    for file in folder.rglob("*.safetensors"):
+        shutil.copymode(next(folder.rglob("config.json")), file)
 
 
 def save_head(model: NamedClassifier, folder: Path) -> None:
