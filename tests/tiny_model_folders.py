@@ -1,6 +1,6 @@
 """Tiny data for `layerkeep learn`, and the stored folders that every later release must open.
 
-`python tests/tiny_model_folders.py` writes the fixture of the current format, unless it exists.
+`python tests/tiny_model_folders.py` writes the fixture of the current format, and fails if it exists.
 """
 
 import csv
