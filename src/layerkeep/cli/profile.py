@@ -34,7 +34,7 @@ def profile(
     data: Annotated[
         str,
         typer.Argument(
-            metavar="DATA", help="An image folder, a Parquet, CSV or .npz file, digits, mnist or cifar100."
+            metavar="DATA", help="An image folder, a table, an .npz file or the name of a data set."
         ),
     ],
     layers: Annotated[str, typer.Option(metavar="NAME", help="module, block or stage.")] = "block",

@@ -4,20 +4,23 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from layerkeep.data.images import ImageDataset
 
 
+class Values(Protocol):
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
 @dataclass(frozen=True)
 class Items:
-    """`values` are texts, or images as paths, encoded bytes or arrays. `domains` index the set's domains."""
+    """`values` are texts, or images in any form that `open_image` takes. `domains` index the set's."""
 
-    values: Sequence[Any] | np.ndarray[Any, Any]
+    values: Values
     labels: Tensor
     domains: Tensor
 
@@ -30,13 +33,16 @@ class ItemDataset:
     test: Items
     classes: int
     domains: tuple[str, ...] = ()
+    values_checksum: int | None = None
+    """Given where reading the values once more would be slow."""
 
     def checksum(self) -> str:
         """Tells apart two copies that differ in content or in order. A file counts by its name and size."""
-        value = 0
+        value = self.values_checksum or 0
         for split in (self.train, self.test):
             value = zlib.crc32(torch.cat([split.labels, split.domains]).numpy().data, value)
-            for item in split.values:
+            for index in range(len(split.labels) if self.values_checksum is None else 0):
+                item = split.values[index]
                 content = f"{item.name} {item.stat().st_size}" if isinstance(item, Path) else item
                 value = zlib.crc32(content.encode() if isinstance(content, str) else content, value)
         return f"{value:08x}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from pyarrow import parquet
 
-from layerkeep.data.image_files import images_by_subfolder
+from layerkeep.data.folders import images_by_subfolder
 from layerkeep.data.items import ItemDataset, items_of
 
 PACS_DOMAINS = ("art_painting", "cartoon", "photo", "sketch")

@@ -11,6 +11,7 @@ from layerkeep.data.encoders import ImageEncoder, TextEncoder
 from layerkeep.data.images import ImageDataset
 from layerkeep.data.items import ItemDataset, as_items
 from layerkeep.data.local_sets import LOCAL_NAMES, load_local
+from layerkeep.data.own_sets import load_own
 from layerkeep.data.streams import TaskStream, build_stream
 from layerkeep.experiments import recipe as tables
 from layerkeep.experiments.devices import derive_seed, repeatable
@@ -32,6 +33,15 @@ _BASELINES = {
     "nearest-mean": NearestMean,
 }
 _SIZE_FOR_SMALL_NETWORKS = 32
+_NOT_FOR_THE_STREAM = {
+    "name",
+    "stream",
+    "image_size",
+    "max_length",
+    "augment",
+    "input_column",
+    "label_column",
+}
 
 
 @dataclass(frozen=True)
@@ -45,15 +55,15 @@ class Parts:
 
 def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: Engine) -> Parts:
     data = recipe.data
-    dataset: ImageDataset | ItemDataset = (
-        load_local(data.name, data_dir) if data.name in LOCAL_NAMES else load_dataset(data.name, data_dir)
-    )
+    dataset = _dataset(data, data_dir)
+    is_text = isinstance(dataset, ItemDataset) and dataset.kind == "text"
+    recipe.check_kind(is_text)
     if isinstance(dataset, ImageDataset) and recipe.encodes_inputs:
         dataset = as_items(dataset)
     # Built on the CPU, so that every device starts from the same weights.
     cpu = torch.device("cpu")
     with repeatable(derive_seed(recipe.seed, "backbone"), cpu):
-        backbone = _backbone(recipe)
+        backbone = _backbone(recipe, is_text)
     checksum = backbone.checksum() if backbone else None
     encoder: ImageEncoder | TextEncoder = (
         backbone.encoder if backbone else ImageEncoder(data.image_size or _SIZE_FOR_SMALL_NETWORKS)
@@ -65,7 +75,7 @@ def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: En
         kind=data.stream,
         seed=derive_seed(recipe.seed, "data"),
         encode=encoder,
-        **data.model_dump(exclude={"name", "stream", "image_size", "max_length", "augment"}),
+        **data.model_dump(exclude=_NOT_FOR_THE_STREAM),
     )
     with repeatable(derive_seed(recipe.seed, "weights"), cpu):
         if backbone:
@@ -76,13 +86,20 @@ def assemble(recipe: Recipe, data_dir: str | os.PathLike[str] | None, engine: En
     return Parts(dataset, stream, model.to(engine.device), method, checksum)
 
 
-def _backbone(recipe: Recipe) -> Backbone | None:
+def _dataset(data: tables.Data, data_dir: str | os.PathLike[str] | None) -> ImageDataset | ItemDataset:
+    if isinstance(data.name, list) or data.is_own:
+        sources = data.name if isinstance(data.name, list) else [data.name]
+        return load_own(sources, data.input_column, data.label_column)
+    return load_local(data.name, data_dir) if data.name in LOCAL_NAMES else load_dataset(data.name, data_dir)
+
+
+def _backbone(recipe: Recipe, is_text: bool) -> Backbone | None:
     data, model = recipe.data, recipe.model
     if not isinstance(model, tables.Pretrained):
         return None
     backbone = open_backbone(
         os.path.expanduser(model.source),  # noqa: PTH111 (a Path would respell a Hub name on Windows)
-        "text" if data.is_text else "image",
+        "text" if is_text else "image",
         weights=Path(model.weights).expanduser() if model.weights else None,
         image_size=data.image_size,
         max_length=data.max_length,

@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from layerkeep.data.encoders import Augmentation
 from layerkeep.data.streams import Scenario, StreamKind
-from layerkeep.errors import unknown_choice
+from layerkeep.errors import LayerkeepError, unknown_choice
 
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+
+_DATA_SETS = ("cifar100", "mnist", "digits", "imagenet-r", "pacs", "text5")
 
 
 class Section(BaseModel):
@@ -36,7 +38,7 @@ class Section(BaseModel):
 
 
 class Data(Section):
-    name: Literal["cifar100", "mnist", "digits", "imagenet-r", "pacs", "text5"]
+    name: str | list[str]
     tasks: Count | None = None
     stream: StreamKind = "split"
     scenario: Scenario = "task"
@@ -48,10 +50,23 @@ class Data(Section):
     image_size: Count | None = None
     augment: list[Augmentation] = []
     max_length: Annotated[int, Field(gt=2)] = 128
+    input_column: str | None = None
+    label_column: str | None = None
 
     @property
-    def is_text(self) -> bool:
-        return self.name == "text5"
+    def is_own(self) -> bool:
+        return self.name not in _DATA_SETS
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _known_or_a_source(cls, name: Any) -> Any:
+        if isinstance(name, list) and name and all(isinstance(source, str) for source in name):
+            if known := [source for source in name if source in _DATA_SETS]:
+                raise ValueError(f"A list is for your own data. Give {known[0]!r} alone, or './{known[0]}'.")
+        # A bare word is kept for data sets, so that a later one never hides a user's folder.
+        elif name not in _DATA_SETS and not (isinstance(name, str) and set(name) & set("./\\")):
+            raise ValueError(f"{unknown_choice('value', name, _DATA_SETS)} Or give a path, as in './photos'.")
+        return name
 
     @model_validator(mode="after")
     def _keys_fit(self) -> Self:
@@ -59,11 +74,17 @@ class Data(Section):
             raise ValueError("increment and class_order are for the stream 'split'. Remove them.")
         if self.stream != "domains" and self.tasks is None and self.increment is None:
             raise ValueError("Give the number of tasks as tasks, or the classes of each as increment.")
-        if self.is_text and (self.image_size or self.augment):
-            raise ValueError("image_size and augment are for images. Remove them.")
-        if not self.is_text and self._is_changed("max_length"):
-            raise ValueError("max_length is for text. Remove it.")
+        if not self.is_own:
+            if self.input_column or self.label_column:
+                raise ValueError("input_column and label_column are for your own data. Remove them.")
+            self.check_kind(is_text=self.name == "text5")
         return self
+
+    def check_kind(self, is_text: bool) -> None:
+        if is_text and (self.image_size or self.augment):
+            raise LayerkeepError("image_size and augment are for images. Remove them.")
+        if not is_text and self._is_changed("max_length"):
+            raise LayerkeepError("max_length is for text. Remove it.")
 
 
 class Cnn(Section):
@@ -238,6 +259,14 @@ class Recipe(Section):
             raise ValueError(f"The method {method!r} needs a [training] table. Add it.")
         if isinstance(self.method, Aligning) and self.data.scenario != "class":
             raise ValueError(f"The method {method!r} learns new classes. Set data.scenario to 'class'.")
-        if self.data.is_text and not isinstance(self.model, Pretrained):
-            raise ValueError("Text needs a pretrained model. Set model.name to 'pretrained', with a source.")
+        if self.data.name == "text5":
+            self.check_kind(is_text=True)
         return self
+
+    def check_kind(self, is_text: bool) -> None:
+        """Whether a user's own data is text shows only once it is read."""
+        self.data.check_kind(is_text)
+        if is_text and not isinstance(self.model, Pretrained):
+            raise LayerkeepError(
+                "Text needs a pretrained model. Set model.name to 'pretrained', with a source."
+            )
