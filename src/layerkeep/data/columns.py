@@ -1,12 +1,13 @@
 """Telling which column, or array, holds the inputs and which the labels."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from layerkeep.data.labels import class_name
-from layerkeep.errors import LayerkeepError, unknown_choice
+from layerkeep.errors import LayerkeepError, LayerkeepWarning, unknown_choice
 
 # Names in groups. The first group that a table has decides, and within a group none is preferred.
 _IMAGES = "image_path img_path file_path filepath file_name filename file images photo picture"
@@ -73,8 +74,10 @@ class Columns:
             fitting = {place: name for place, name in free.items() if column_key(name) not in unwanted}
             found = _detected(fitting, _INPUTS) or _detected(free, _INPUTS)
             # Without one known name, the first row may be a sample and no header.
-            if not found and labels is not None:
+            if not found and labels is not None and len(free) == 1:
                 found = list(free)
+                message = f"Took the column {names[found[0]]!r} for the inputs, as it is the only one left."
+                warnings.warn(f"{message} Confirm that with --input-column.", LayerkeepWarning, stacklevel=2)
             if len(found) != 1:
                 raise _undecided([names[place] for place in found] or names, source, "input")
             inputs = found[0]

@@ -1,5 +1,6 @@
 """From labels as they were written to numbers and class names."""
 
+import contextlib
 import math
 import re
 import unicodedata
@@ -18,7 +19,9 @@ MAX_NAME = 1000
 # A larger number is a code, such as an article's, and no position in a classifier.
 _MAX_POSITION = 100_000
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE]-[0-9]+)")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)")
+_FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
+_SEVERAL = "The label at {} has several values. Give each sample one class."
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
 
@@ -53,13 +56,14 @@ def labels_of(
     cells: Sequence[Any], place: Callable[[int], str], listed: ClassList | None, typed: bool = True
 ) -> Labels:
     """Names are numbered in sorted order, and numbers stay. Unless `typed`, a string may be a number."""
-    if cells and all(isinstance(cell, list) for cell in cells):
-        problem = f"The label at {place(0)} is a list. Give each sample one class."
-        return Labels(torch.tensor(cells), None, problem)
+    if cells and isinstance(cells[0], list):
+        # A profile takes rows of numbers as targets. Other lists are refused below.
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
+            return Labels(torch.tensor(cells), None, _SEVERAL.format(place(0)))
     cells = [_cleaned(cell, index, place) for index, cell in enumerate(cells)]
     numbers = [_number(cell) for cell in cells] if listed or not typed else cells
     if any(isinstance(number, str) for number in numbers):
-        return _named(cells)
+        return _named(cells)._replace(problem=_word_among_numbers(numbers, place, listed))
     for index, number in enumerate(numbers):
         if number % 1:
             problem = f"The label {number} at {place(index)} is no class. Use names or whole numbers."
@@ -81,11 +85,13 @@ def _cleaned(cell: Any, index: int, place: Callable[[int], str]) -> str | int | 
     if isinstance(cell, int) or (isinstance(cell, float) and math.isfinite(cell)):
         return cell
     if isinstance(cell, list | dict):
-        raise LayerkeepError(f"The label at {place(index)} has several values. Give each sample one class.")
+        raise LayerkeepError(_SEVERAL.format(place(index)))
     missing = cell is None or isinstance(cell, float)
     name = "" if missing else class_name(cell.decode() if isinstance(cell, bytes) else str(cell))
     if not name:
         raise LayerkeepError(f"There is no label at {place(index)}. Fill it in, or remove the sample.")
+    if _FAILED_FORMULA.fullmatch(name):
+        raise LayerkeepError(f"The label at {place(index)} is the spreadsheet error {name}. Correct it.")
     if len(name) > MAX_NAME:
         raise LayerkeepError(
             f"The label at {place(index)} is longer than {MAX_NAME:,} characters. "
@@ -100,14 +106,33 @@ def _number(cell: str | int | float) -> str | int | float:
     return float(cell) if isinstance(cell, str) and _DECIMAL.fullmatch(cell) else cell
 
 
+def _word_among_numbers(
+    cells: list[str | int | float], place: Callable[[int], str], listed: ClassList | None
+) -> str | None:
+    """It may be a slip, or a row of totals. Beside a class list it would cost the numbers their names."""
+    words = {cell for cell in cells if isinstance(cell, str) and not (cell.isascii() and cell.isdigit())}
+    numbers = {cell for cell in cells if not isinstance(cell, str)}
+    if not (words and numbers):
+        return None
+    index = next(index for index, cell in enumerate(cells) if cell in words)
+    found = f"The label {cells[index]!r} at {place(index)} stands among numbers"
+    if listed and not set(map(str, numbers)) <= set(listed.names):
+        return f"{found} that {listed.file or 'the metadata'} names. Write all labels as numbers or as names."
+    if len(words) == 1 < len(numbers):
+        message = f"{found}, and is read as a class of its own. If it is none, correct or remove it."
+        warnings.warn(message, LayerkeepWarning, stacklevel=2)
+    return None
+
+
 def _named(cells: Sequence[str | int | float]) -> Labels:
     written = list(map(str, cells))
     numbers = {name: number for number, name in enumerate(sorted(set(written)))}
     folded: dict[str, str] = {}
     for name in numbers:
-        if (other := folded.setdefault(name.casefold(), name)) != name:
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := folded.setdefault(key, name)) != name:
             warnings.warn(
-                f"The labels {other!r} and {name!r} differ only in case, and are read as two classes. "
+                f"The labels {other!r} and {name!r} are nearly the same, and are read as two classes. "
                 "If they are one, spell them alike.",
                 LayerkeepWarning,
                 stacklevel=2,

@@ -112,7 +112,8 @@ def _json_lines(path: Path) -> Table:
 
     def rows(places: list[int]) -> Rows:
         for number, record in _records(path):
-            yield number, [cell(record, names[place]) for place in places]
+            if any(value not in (None, "") for value in record.values()):  # a converted blank row
+                yield number, [cell(record, names[place]) for place in places]
 
     return Table(str(path), path.parent, names, rows)
 

@@ -14,7 +14,7 @@ from layerkeep.data.spool import Spool
 from layerkeep.data.table_files import Table
 from layerkeep.errors import LayerkeepError
 
-_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_NUMBER_OR_DATE = re.compile(r"[-+\d.,:/ ]+([eET][-+\d.:]+Z?)?")
 
 
 class TableReader:
@@ -40,8 +40,6 @@ class TableReader:
             )
         start = len(self._cells)
         for number, (cell, *label) in table.rows(chosen):
-            if table.typed and all(each is None for each in (cell, *label)):
-                continue  # a spreadsheet's blank row, after conversion
             self._places.add(table.name, number)
             self._cells.append(self._kept(cell, f"{table.name}, row {number}"))
             self._labels += label
@@ -76,8 +74,8 @@ class TableReader:
                     if isinstance(cell := cells[index], str):
                         cells[index] = _image_path(cell, folder or Path(), self._places[index])
             return TableImages(self._places, cells, self._spool)
-        if texts and self._columns.kind != "text" and all(map(_NUMBER.fullmatch, texts)):
-            raise self._wrong_column(f"only numbers in {self._first}")
+        if texts and self._columns.kind != "text" and all(map(_NUMBER_OR_DATE.fullmatch, texts)):
+            raise self._wrong_column(f"only numbers or dates in {self._first}")
         return Texts(self._places, texts)
 
     def _numbered(self) -> Labels:

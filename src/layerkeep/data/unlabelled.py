@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 from layerkeep.data.columns import Columns
-from layerkeep.data.folders import images_under
+from layerkeep.data.folders import images_under, tables_in
 from layerkeep.data.hub_sets import is_hub_name
+from layerkeep.data.image_files import IMAGE_ENDINGS
 from layerkeep.data.inputs import ImageFiles, Inputs, RowPlaces, Texts, plain_text
 from layerkeep.data.sources import FILE_ENDINGS, explained, local_path, matching_files
 from layerkeep.data.table_files import LOOSE_ENDINGS, TABLE_ENDINGS, table_ending
@@ -26,12 +27,18 @@ def bare_inputs(source: str, columns: Columns) -> Inputs | None:
         if columns.input:
             return None
         if columns.kind == "text":
+            if path.suffix.lower() in IMAGE_ENDINGS or (path.is_dir() and _has_only_images(path)):
+                raise LayerkeepError(f"The model takes texts, and {source} holds images. Give a table.")
             return _lines(path, columns) if path.is_file() and table_ending(path) == ".txt" else None
         if path.is_dir():
             files = list(map(str, images_under(path)))
             return ImageFiles(files) if files else None
         is_data = table_ending(path) in (*TABLE_ENDINGS, *LOOSE_ENDINGS, ".npz", ".xlsx")
         return None if is_data else ImageFiles([str(path)])
+
+
+def _has_only_images(folder: Path) -> bool:
+    return not tables_in(folder) and any(images_under(folder))
 
 
 def _literal(source: str, path: Path) -> Inputs | None:
