@@ -20,7 +20,12 @@ PATCHES = {**SMALL, "image_size": 16, "patch_size": 4, "initializer_range": 0.2}
 CONFIGS = {
     "ViT": {**PATCHES, "intermediate_size": 32},
     "Dinov2": PATCHES,
-    "Beit": {**PATCHES, "intermediate_size": 32, "use_relative_position_bias": True},
+    "Beit": {
+        **PATCHES,
+        "intermediate_size": 32,
+        "use_relative_position_bias": True,
+        "use_absolute_position_embeddings": True,
+    },
     "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
     "Bert": ENCODER,
     "Roberta": {**ENCODER, "max_position_embeddings": 130},
@@ -29,6 +34,7 @@ CONFIGS = {
     "XLNet": {**TEXT, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 32, "pad_token_id": 0},
 }
 TIMM = {
+    "TimmXcit": ("xcit_nano_12_p16_224", {"img_size": 32, "depth": 1, "embed_dim": 16}),
     "TimmResNet": ("test_resnet", {}),
     "TimmViT": ("test_vit", {"img_size": 32, "depth": 1}),
     "TimmDistilled": ("deit_tiny_distilled_patch16_224", {"img_size": 32, "depth": 1, "embed_dim": 12}),

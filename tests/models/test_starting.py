@@ -107,6 +107,7 @@ def test_names_follow_their_numbers_and_not_the_files_order(source, tmp_path):
         ("vit", "image", {}, "is a ViTModel, so it has no classes"),
         ("ViT", "text", {}, "ForSequenceClassification"),
         ("TimmDistilled", "image", {}, "not those of one final linear layer"),
+        ("TimmXcit", "image", {"image_size": 48}, "Leave out --image-size"),
         ("XLNet", "text", {}, "not those of one final linear layer"),
         ("ViT", "image", {"classes": ["a", "b"]}, "2 names for the model's 3 outputs"),
         ("ViT", "image", {"classes": CLASSES, "keep_classes": False}, "--classes names"),

@@ -18,7 +18,7 @@ from layerkeep.errors import LayerkeepError
 
 def read_arrays(path: Path, columns: Columns, split: str) -> tuple[Inputs, Labels] | None:
     """None if the file lacks a `split` other than the training one."""
-    with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
         keys = list(arrays)
         # Keras names its arrays x_train, y_train, x_test and y_test.
         own = [key for key in keys if key.lower().endswith(f"_{split}")]

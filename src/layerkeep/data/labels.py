@@ -74,8 +74,8 @@ def labels_of(
     if any(isinstance(number, float) for number in numbers):
         # A profile takes these for a regression's targets.
         exact = all(abs(number) <= 2**24 for number in whole)
-        problem = None if exact else f"The labels from {place(0)} on are large decimals. Write them whole."
-        return Labels(torch.tensor(numbers, dtype=torch.float32), None, problem)
+        inexact = f"The labels from {place(0)} on are large decimals. Write them as whole numbers."
+        return Labels(torch.tensor(numbers, dtype=torch.float32), None, None if exact else inexact)
     return _unlisted(whole)
 
 

@@ -25,7 +25,7 @@ def is_gzipped(path: Path) -> bool:
 def lines_of(path: Path) -> Iterator[str]:
     """Each ends in "\\n", whatever the file has."""
     with _open(path) as file:
-        encoding = json.detect_encoding(file.read(4))  # UTF-8, -16 or -32, with or without a mark
+        encoding: str = json.detect_encoding(file.read(4))  # UTF-8, -16 or -32, with or without a mark
     if encoding == "utf-8" and _is_windows_1252(path):
         encoding = "cp1252"
     for number, line in enumerate(_decoded(path, encoding), start=1):

@@ -66,7 +66,8 @@ def _looks_like_a_path(source: str, path: Path) -> bool:
 
 def _lines(path: Path, columns: Columns) -> Inputs | None:
     """A text on each line, unless the file is a table, as Excel's "Unicode Text" is."""
-    places, texts = RowPlaces(), []
+    places = RowPlaces()
+    texts: list[str] = []
     for number, line in enumerate(lines_of(path), start=1):
         if line.strip():
             cells = re.split(r"[\t,;]", line.replace('"', ""))

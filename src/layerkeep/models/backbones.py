@@ -104,6 +104,9 @@ def transformers_model(auto: Any, source: str, config: Any, weights: Path | None
         model = load_transformers(type(outline), None, str(weights), state_dict=stored, **options)
     else:
         model = load_transformers(auto, source, source, **options)
+    # Transformers leaves them mapped to a file that may go away, where their alignment alters the rounding.
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor.data = tensor.data.clone()
     # A mask token serves only the pretraining.
     if hasattr(getattr(model.base_model, "embeddings", None), "mask_token"):
         model.base_model.embeddings.mask_token = None
@@ -137,6 +140,8 @@ def _resample_positions(model: Any, size: int) -> None:
     """Once, where the model would do so at every step and train a table for a size that it never sees."""
     embeddings: Any = getattr(model, "embeddings", None)
     needed = ("interpolate_pos_encoding", "cls_token", "position_embeddings")
+    if any("relative_position_bias" in name for name, _ in model.named_parameters()):
+        return  # those tables keep the size in the configuration, so this one must too
     if all(getattr(embeddings, name, None) is not None for name in needed):
         patches = embeddings.patch_embeddings.projection(torch.zeros(1, 3, size, size)).flatten(2).mT
         table = embeddings.interpolate_pos_encoding(torch.cat([embeddings.cls_token, patches], 1), size, size)

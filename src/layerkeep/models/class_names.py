@@ -17,7 +17,7 @@ def class_names(source: str, count: int, own: Names | None, given: Sequence[str]
     if count < 2:
         raise LayerkeepError(
             f"{source} has {'one output' if count else 'no head'}, so it has no classes to keep. Give a "
-            "classifier with an output for each class, or start from this model as a backbone only."
+            "classifier with an output for each class, or leave out --calibration to start from a backbone."
         )
     origin, listed = (source, own) if given is None else ("The list of classes", given)
     if listed is None:

@@ -17,8 +17,8 @@ class NamedClassifier(nn.Module):
         self.backbone, self.encoder = backbone, encoder
         self.classes: list[str] = []
         # The head is computed from class statistics, so it is no parameter.
-        self.head_weight = nn.Buffer(torch.zeros(0, features))
-        self.head_bias = nn.Buffer(torch.zeros(0))
+        self.head_weight: Tensor = nn.Buffer(torch.zeros(0, features))
+        self.head_bias: Tensor = nn.Buffer(torch.zeros(0))
 
     @property
     def kind(self) -> Literal["image", "text"]:

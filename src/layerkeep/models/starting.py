@@ -9,6 +9,7 @@ import torch
 from layerkeep.errors import LayerkeepError
 from layerkeep.models.backbones import open_backbone
 from layerkeep.models.named_classifier import NamedClassifier
+from layerkeep.models.stored import require_storable
 from layerkeep.models.trained import open_trained
 
 
@@ -26,7 +27,7 @@ def open_classifier(
     if classes is not None and not keep_classes:
         raise LayerkeepError(
             "--classes names the outputs of a classifier whose classes are kept, and this model starts "
-            "without any. Leave it out."
+            "without any. Add --calibration to keep them, or leave out --classes."
         )
     if kind == "text" and image_size is not None:
         raise LayerkeepError("--image-size is for images, and the data is text. Leave it out.")
@@ -36,6 +37,9 @@ def open_classifier(
         raise LayerkeepError(f"--image-size is {image_size}. Give the side of an image in pixels.")
     with torch.random.fork_rng(devices=[]):
         if keep_classes:
-            return open_trained(source, kind, weights, classes, image_size, max_length).eval()
-        backbone = open_backbone(source, kind, weights=weights, image_size=image_size, max_length=max_length)
-    return NamedClassifier(backbone.network, backbone.encoder, backbone.features).eval()
+            model = open_trained(source, kind, weights, classes, image_size, max_length)
+        else:
+            body = open_backbone(source, kind, weights=weights, image_size=image_size, max_length=max_length)
+            model = NamedClassifier(body.network, body.encoder, body.features)
+    require_storable(model)
+    return model.eval()

@@ -59,6 +59,18 @@ def load_classifier(folder: Path) -> NamedClassifier:
         ) from error
 
 
+def require_storable(model: NamedClassifier) -> None:
+    """Before any training. timm runs some models at a size at which it refuses to save them."""
+    if isinstance(model.encoder, ImageEncoder) and network_type(model.backbone) == "timm":
+        resolve = library("timm", "vision").data.resolve_input_data_config
+        try:
+            resolve(model.backbone, args=timm_data_config(model.encoder))
+        except ValueError as error:
+            raise LayerkeepError(
+                f"timm cannot store this model ({error}). Leave out --image-size, or choose another --model."
+            ) from error
+
+
 def network_type(network: nn.Module) -> str:
     if isinstance(network, ImageLogits | TextLogits):
         return "transformers-classifier"
@@ -128,15 +140,14 @@ def _load(folder: Path) -> NamedClassifier:
     if description["kind"] == "text":
         encoder = text_encoder(str(source), network.model.config, settings["max_length"])
     else:
-        encoder = ImageEncoder(**{k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()})
+        tuples = {name: tuple(settings[name]) for name in ("mean", "std", "augment")}
+        encoder = ImageEncoder(**settings | tuples)
     features = backbones.measured(network, encoder).features
     classes, head = description["classes"], load_file(folder / HEAD)
     if head["weight"].shape != (len(classes), features) or head["bias"].shape != (len(classes),):
         raise ValueError(f"{HEAD} is not for {len(classes)} classes and {features} features")
     model = NamedClassifier(network, encoder, features)
     model.set_head(classes, head["weight"], head["bias"])
-    for tensor in model.state_dict(keep_vars=True).values():
-        tensor.data = tensor.data.clone()  # Transformers leaves them mapped to the file, which may go away
     return model.eval()
 
 

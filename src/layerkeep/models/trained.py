@@ -26,7 +26,7 @@ from layerkeep.models.hub import explained_failure
 from layerkeep.models.named_classifier import NamedClassifier
 from layerkeep.models.preprocessing import image_encoder, open_processor
 
-_AS_BACKBONE = "Start from it as a backbone only, and teach it its classes again."
+_AS_BACKBONE = "Leave out --calibration to start from it as a backbone, and teach it its classes again."
 
 
 @torch.no_grad()
@@ -97,7 +97,7 @@ def _require_classifier(source: str, config: Any, task: str) -> None:
     if config.architectures and not any(task in name for name in config.architectures):
         raise LayerkeepError(
             f"{source} is a {config.architectures[0]}, so it has no classes to keep for this data. Give as "
-            f"--model one that is {task}, or start from this model as a backbone only."
+            f"--model one that is {task}, or leave out --calibration to start from it as a backbone."
         )
     if config.problem_type in ("regression", "multi_label_classification"):
         raise LayerkeepError(
