@@ -27,7 +27,11 @@ def reduced(name: str, overrides: dict[str, Any]) -> Recipe:
 
 def kept(recipe: Recipe, measure: Callable[[], dict[str, Any]], label: str = "") -> dict[str, Any]:
     """What `measure` found for this recipe, now or in an earlier run."""
-    path = _place(recipe, f"{label}.json")
+    return kept_at(_place(recipe, f"{label}.json"), measure)
+
+
+def kept_at(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    KEPT.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not path.exists():
             document = measure()
