@@ -18,8 +18,8 @@ SEQUENCES = {
     "cifar100": ("cifar100-keeper", {1: 30, 2: 100, 0.5: 3}),
     "permuted-sgd": ("permuted-mnist-sgd", {1: 30, 2: 100}),
     "permuted-adam": ("permuted-mnist-adam", {1: 100, 2: 100}),
-    "pacs": ("pacs-keeper", {1: 100, 1.5: 1000}),
-    "text": ("text-keeper", {1: 100}),
+    "pacs": ("pacs-keeper", {1: 100, 1.5: 300}),
+    "text": ("text-keeper", {1: 3000}),
 }
 
 
