@@ -105,9 +105,11 @@ def test_classes_masked_with_minus_infinity_have_no_importance(importance):
         forward=lambda model, batch: model(batch[0]).masked_fill(torch.arange(4) > 1, -torch.inf),
     )
     model.weight.data[2:] += 1
-    assert keeper.penalty() < 1e-6
-    model.weight.data[0] += 1
+    masked = keeper.penalty()
+    model.weight.data[:2] += torch.tensor([[1], [-1]])
     assert keeper.penalty() > 1e-2
+    # A Kronecker block keeps its floor of 1% everywhere.
+    assert masked < (0.02 * keeper.penalty() if importance == "kronecker" else 1e-6)
 
 
 @pytest.mark.parametrize(

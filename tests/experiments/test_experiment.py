@@ -113,7 +113,7 @@ def test_divergence_is_an_error_not_a_result():
 def test_the_loop_follows_a_cosine_for_exactly_its_steps():
     weight = torch.nn.Parameter(torch.zeros(()))
     settings = tiny_recipe({"training.lr_decay": "cosine", "training.momentum": 0}).training
-    optimizer, reported = build_optimizer([weight], settings), []
+    optimizer, reported = build_optimizer([{"params": [weight]}], settings), []
     scheduler = build_scheduler(optimizer, settings, 13)
     train(
         optimizer, scheduler, lambda _: -weight, itertools.count(), 13, lambda step, _: reported.append(step)
@@ -128,7 +128,7 @@ def test_a_step_decay_drops_the_rate_tenfold_for_the_end_of_a_task():
     weight = torch.nn.Parameter(torch.zeros(()))
     overrides = {"training.lr_decay": "step", "training.lr_drop_at": 0.8, "training.momentum": 0}
     settings = tiny_recipe(overrides).training
-    optimizer = build_optimizer([weight], settings)
+    optimizer = build_optimizer([{"params": [weight]}], settings)
     train(optimizer, build_scheduler(optimizer, settings, 10), lambda _: -weight, itertools.count(), 10)
     assert weight.item() == pytest.approx(8 * 0.05 + 2 * 0.005)
 
@@ -136,7 +136,8 @@ def test_a_step_decay_drops_the_rate_tenfold_for_the_end_of_a_task():
 @pytest.mark.parametrize(("name", "kind"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)])
 def test_the_adams_take_momentum_as_their_first_beta(name, kind):
     overrides = {"training.optimizer": name, "training.momentum": 0.5, "training.weight_decay": 0.1}
-    optimizer = build_optimizer([torch.nn.Parameter(torch.zeros(1))], tiny_recipe(overrides).training)
+    groups = [{"params": [torch.nn.Parameter(torch.zeros(1))]}]
+    optimizer = build_optimizer(groups, tiny_recipe(overrides).training)
     assert type(optimizer) is kind
     assert (optimizer.defaults["betas"], optimizer.defaults["weight_decay"]) == ((0.5, 0.999), 0.1)
 

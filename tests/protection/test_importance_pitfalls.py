@@ -33,17 +33,24 @@ def test_65_samples_give_one_importance_in_any_batches_and_order(importance):
     )
 
 
-@both_forms
-def test_only_the_column_of_a_silent_input_is_free(importance):
-    model, inputs = nn.Linear(3, 2).double(), torch.randn(30, 3).double() * torch.tensor([1, 0, 1])
-    keeper = consolidated(model, [(inputs, torch.randint(2, (30,)))], importance=importance)
+@pytest.mark.parametrize(
+    ("importance", "exact", "floor"),
+    [("fisher", False, 0), ("kronecker", True, 0), ("kronecker", False, 0.01)],
+)
+def test_the_column_of_a_silent_input_has_only_the_floor(importance, exact, floor):
+    model = nn.Linear(3, 2, bias=False).double()
+    inputs = torch.randn(30, 3).double() * torch.tensor([1, 0, 1])
+    keeper = lk.Keeper(model, importance=importance)
+    keeper.consolidate([(inputs, torch.randint(2, (30,)))], exact=exact)
     curvature = torch.zeros(2, 3)
     with torch.no_grad():
         for row, column in torch.ones(2, 3).nonzero():
             model.weight[row, column] += 1
             curvature[row, column] = keeper.penalty()
             model.weight[row, column] -= 1
-    assert (curvature > 1e-9).tolist() == [[True, False, True]] * 2
+    shares = curvature / curvature.mean()
+    assert shares[:, 1].tolist() == pytest.approx([floor / (1 + floor)] * 2, abs=1e-6)
+    assert shares[:, [0, 2]].min() > 0.1
 
 
 @pytest.mark.parametrize(
