@@ -65,7 +65,9 @@ def opened(sequence: Sequence) -> tuple[NamedClassifier, list[ExampleSamples], E
 
 def nearest_means(sequence: Sequence, _seed: int) -> float:
     model, updates, checks = opened(sequence)
-    features, labels = map(torch.cat, zip(*(ENGINE.outputs(model.backbone, each) for each in updates), strict=True))
+    features, labels = map(
+        torch.cat, zip(*(ENGINE.outputs(model.backbone, each) for each in updates), strict=True)
+    )
     means = torch.stack([features[labels == label].mean(0) for label in labels.unique()])
     return accuracy_of(lambda inputs: model.backbone(inputs) @ functional.normalize(means).T, checks)
 
@@ -77,7 +79,9 @@ def fine_tuned(sequence: Sequence, seed: int, rate: float) -> float:
     head, known = nn.Linear(model.head_weight.shape[1], int(checks.labels.max()) + 1), 0
     for samples in updates:
         known = max(known, int(samples.labels.max()) + 1)
-        optimizer = torch.optim.Adam([{"params": model.parameters(), "lr": rate}, {"params": head.parameters()}], 3e-3)
+        optimizer = torch.optim.Adam(
+            [{"params": model.parameters(), "lr": rate}, {"params": head.parameters()}], 3e-3
+        )
         for _ in range(FINE_TUNING_EPOCHS):
             for indices in torch.randperm(len(samples)).split(ENGINE.batch_size):
                 inputs, labels = samples.batch(indices, ENGINE.device)
@@ -97,7 +101,9 @@ def measured(name: str, label: str, arm: Callable[[Sequence, int], float], seed:
 
 def tuned_rate(name: str) -> float:
     def validation(rate: float) -> float:
-        return measured(name, f"finetune-{rate:g}", partial(fine_tuned, rate=rate), VALIDATION_SEED, "validation")
+        return measured(
+            name, f"finetune-{rate:g}", partial(fine_tuned, rate=rate), VALIDATION_SEED, "validation"
+        )
 
     return max(FINE_TUNING_RATES, key=validation)
 
@@ -116,11 +122,14 @@ def main() -> None:
             rate = tuned_rate(arguments.sequence)
             label = f"finetune-{rate:g}"
             arms[label] = partial(fine_tuned, rate=rate)
-        found[label] = [measured(arguments.sequence, label, arms[label], seed, "test") for seed in arguments.seeds]
+        found[label] = [
+            measured(arguments.sequence, label, arms[label], seed, "test") for seed in arguments.seeds
+        ]
         print(f"{label:20} {spread(found[label])}", flush=True)
     ours = found.pop("learn", None)
     for label, theirs in found.items() if ours else ():
-        print(f"learn minus {label}, paired by seed: {spread([a - b for a, b in zip(ours, theirs, strict=True)])}")
+        gaps = [our - their for our, their in zip(ours, theirs, strict=True)]
+        print(f"learn minus {label}, paired by seed: {spread(gaps)}")
 
 
 if __name__ == "__main__":

@@ -88,4 +88,6 @@ def _texts(root: Path, _: random.Random) -> list[list[Groups]]:
         with gzip.open(folder / f"{split}.csv.gz", "rt", encoding="utf-8", newline="") as file:
             return _grouped(folder, ((int(row["label"]), row["text"]) for row in csv.DictReader(file)))
 
-    return [[read(root / "text5" / name, split) for split in ("train", "test")] for name in ("ag_news", "yelp")]
+    return [
+        [read(root / "text5" / name, split) for split in ("train", "test")] for name in ("ag_news", "yelp")
+    ]

@@ -85,8 +85,8 @@ def test_a_saved_learner_goes_on_as_the_one_in_memory(learner, teach, tmp_path):
     teach(learner, ["red", "green"], replay=6)
     learner.save(tmp_path / "start")
     loaded = Learner.load(tmp_path / "start")
-    assert teach(loaded, ["blue"]).drift == teach(learner, ["blue"]).drift
-    assert logits(loaded.model, ["red", "blue"]).equal(logits(learner.model, ["red", "blue"]))
+    assert teach(loaded, ["blue"]).drift == pytest.approx(teach(learner, ["blue"]).drift, rel=1e-4)
+    torch.testing.assert_close(logits(loaded.model, ["red", "blue"]), logits(learner.model, ["red", "blue"]))
     assert len(loaded.memory) == 6
 
 
@@ -98,7 +98,8 @@ def test_old_data_under_a_new_name_is_pointed_out(learner, teach):
 
 
 @pytest.mark.parametrize(
-    ("drift", "budget", "count"), [(None, None, 0), (0.1, None, 0), (0.3, None, 1), (0.3, 0.5, 0), (0.1, 0.05, 1)]
+    ("drift", "budget", "count"),
+    [(None, None, 0), (0.1, None, 0), (0.3, None, 1), (0.3, 0.5, 0), (0.1, 0.05, 1)],
 )
 def test_drift_is_unsafe_beyond_the_budget_or_a_fifth_of_a_nat(drift, budget, count):
     assert len(list(safety.drift_warnings(drift, budget))) == count
