@@ -96,6 +96,11 @@ def test_unusable_names_are_refused_until_a_list_replaces_them(source, tmp_path,
     assert open_classifier(folder, "image", keep_classes=True, classes="xyz").classes == ["x", "y", "z"]
 
 
+def test_names_are_spelled_as_the_readers_spell_labels(source, tmp_path):
+    folder = edited(source("ViT"), tmp_path, id2label={0: "cafe\u0301", 1: "a\xa0 b", 2: "\ufeffc"})
+    assert open_classifier(folder, "image", keep_classes=True).classes == ["caf\xe9", "a b", "c"]
+
+
 def test_names_follow_their_numbers_and_not_the_files_order(source, tmp_path):
     folder = edited(source("ViT"), tmp_path, id2label={2: "c", 0: "a", 1: "b"})
     assert open_classifier(folder, "image", keep_classes=True).classes == ["a", "b", "c"]

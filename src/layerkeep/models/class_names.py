@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from layerkeep.data.labels import class_name
 from layerkeep.errors import LayerkeepError
 
 Names = Sequence[Any] | Mapping[Any, Any]
@@ -25,7 +26,7 @@ def class_names(source: str, count: int, own: Names | None, given: Sequence[str]
     if isinstance(listed, Mapping):
         by_place = {str(place): name for place, name in listed.items()}
         listed = [by_place.get(str(place), "") for place in range(len(by_place))]
-    names = ["" if name is None else str(name).strip() for name in listed]
+    names = ["" if name is None else class_name(str(name)) for name in listed]
     if len(names) != count:
         raise LayerkeepError(f"{origin} has {len(names)} names for the model's {count} outputs. {_REMEDY}")
     if "" in names:
