@@ -72,12 +72,27 @@ def test_a_table_beside_class_folders():
         (["train/cat/a.png", "more/b.png"], "a split or a class"),
         (["cat/a.png", "cat/b.HEIC"], r"b\.HEIC\. Convert it"),
         (["cat/a.txt"], "Found no data"),
+        (["d/cat/a.png", "d/dog/b.png"], "is one class or holds the classes"),
+        (["test/cat/a.png"], "is one class or holds the classes"),
     ],
 )
 def test_an_unclear_folder_is_refused(files, message):
     write_images(*(f"d/{file}" for file in files))
     with pytest.raises(LayerkeepError, match=message):
         read_examples("d")
+
+
+def test_class_folders_that_repeat_their_subfolders_bring_a_warning():
+    write_images(*(f"d/{month}/{name}/a.png" for month in ("june", "may") for name in ("cat", "dog")))
+    with pytest.warns(LayerkeepWarning, match="Took june, may for the classes.*cat, dog"):
+        assert pairs("d") == [(0, "june"), (1, "june"), (2, "may"), (3, "may")]
+
+
+def test_a_built_in_name_that_hides_a_folder_brings_a_warning():
+    write_images("digits/one/a.png")
+    with pytest.warns(LayerkeepWarning, match=r"\./digits"):
+        assert read_examples("digits").classes == 10
+    assert pairs("./digits") == [(0, "one")]
 
 
 @pytest.mark.parametrize(

@@ -248,3 +248,16 @@ def test_images_in_one_row_group_are_read_in_any_order_without_being_held():
     sent = pickle.loads(pickle.dumps(examples))  # as to a loader process
     del examples
     assert [sent.read(index).getpixel((0, 0))[0] for index in (499, 3, 300)] == [243, 3, 44]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", "text,label\na,1\nb,1.000\n", "row 3 may be a decimal or thousands"),
+        ("t.jsonl", '{"text": "a", "label": "x\\ud83d"}\n', "row 1 is not valid Unicode"),
+    ],
+)
+def test_a_label_that_gives_no_sure_name_is_refused(name, content, message):
+    write(name, content)
+    with pytest.raises(LayerkeepError, match=message):
+        pairs(name)

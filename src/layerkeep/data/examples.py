@@ -3,6 +3,7 @@
 Images are decoded only when asked for, so memory does not grow with their number.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from layerkeep.data.inputs import Inputs, Kind
 from layerkeep.data.labels import Labels, class_name
 from layerkeep.data.sources import read_source
 from layerkeep.data.unlabelled import bare_inputs
-from layerkeep.errors import LayerkeepError
+from layerkeep.errors import LayerkeepError, LayerkeepWarning
 
 _CONTENT = {"image": "images", "text": "texts", "array": "arrays that are not images of bytes (uint8)"}
 
@@ -118,6 +119,9 @@ def _examples(source: str, inputs: Inputs, labels: Labels) -> Examples:
 
 
 def _built_in(name: str, data_dir: Path | None) -> Examples:
+    if data_dir is None and Path(name).exists():
+        message = f"Took {name} for the built-in data set. For the file or folder here, write ./{name}"
+        warnings.warn(message, LayerkeepWarning, stacklevel=3)
     dataset = load_dataset(name, data_dir)
     pixels, mean, std = dataset.train.pixels, torch.tensor(dataset.mean), torch.tensor(dataset.std)
     stretch = 255 / int(pixels.max())  # the digits run from 0 to 16

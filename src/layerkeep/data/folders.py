@@ -63,6 +63,7 @@ def images_by_class(root: Path) -> dict[str, list[Path]]:
             f"The folders {', '.join(classes)} in {root} look like splits, not classes. "
             "Give one of them, with a subfolder for each class."
         )
+    _question_depth(root, classes)
     if loose:
         warnings.warn(
             f"Left out {len(loose)} of the images, such as {loose[0]}, as they lie in no class's subfolder.",
@@ -70,6 +71,25 @@ def images_by_class(root: Path) -> dict[str, list[Path]]:
             stacklevel=2,
         )
     return classes
+
+
+def _question_depth(root: Path, classes: dict[str, list[Path]]) -> None:
+    """The classes may lie a level further down, as when an archive unpacks into a folder of its own."""
+    if not classes or any(file.parent.parent == root for files in classes.values() for file in files):
+        return
+    if len(classes) == 1:
+        raise LayerkeepError(
+            f"Cannot tell whether {root / min(classes)} is one class or holds the classes. If it holds "
+            "them, give that folder. If it is a class, put some of its images directly in it."
+        )
+    inner = [{file.relative_to(root).parts[1] for file in files} for files in classes.values()]
+    if len(shared := sorted(set.intersection(*inner))) > 1:
+        warnings.warn(
+            f"Took {', '.join(list(classes)[:3])} for the classes, though each folder in {root} holds "
+            f"{', '.join(shared[:3])}. If those are the classes, give one of the folders.",
+            LayerkeepWarning,
+            stacklevel=3,
+        )
 
 
 def split_folder(root: Path, split: str) -> Path | None:

@@ -21,6 +21,8 @@ _MAX_POSITION = 100_000
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)")
 _FAILED_FORMULA = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL)!)")
+_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.000")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _SEVERAL = "The label at {} has several values. Give each sample one class."
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 
@@ -68,6 +70,10 @@ def labels_of(
         if number % 1:
             problem = f"The label {number} at {place(index)} is no class. Use names or whole numbers."
             return Labels(torch.tensor(numbers, dtype=torch.float32), None, problem)
+    for index, cell in enumerate(cells):
+        if isinstance(cell, str) and _THOUSANDS.fullmatch(cell):
+            problem = f"The label {cell} at {place(index)} may be a decimal or thousands. Write no point."
+            return Labels(torch.tensor(numbers, dtype=torch.float32), None, problem)
     whole = [int(number) for number in numbers]
     if listed:
         return _through(listed, whole, place)
@@ -92,6 +98,8 @@ def _cleaned(cell: Any, index: int, place: Callable[[int], str]) -> str | int | 
         raise LayerkeepError(f"There is no label at {place(index)}. Fill it in, or remove the sample.")
     if _FAILED_FORMULA.fullmatch(name):
         raise LayerkeepError(f"The label at {place(index)} is the spreadsheet error {name}. Correct it.")
+    if _UNDECODED.search(name):  # as in a folder's name from an old archive; JSON cannot store it
+        raise LayerkeepError(f"The label {name!a} at {place(index)} is not valid Unicode. Write it anew.")
     if len(name) > MAX_NAME:
         raise LayerkeepError(
             f"The label at {place(index)} is longer than {MAX_NAME:,} characters. "
