@@ -58,6 +58,18 @@ def read_source(source: str, columns: Columns, split: str = "train") -> Found | 
     )
 
 
+def leaves_split_open(source: str, columns: Columns) -> bool:
+    """Whether the source is divided into splits, and the user named none of them."""
+    path = local_path(source)
+    if path.is_dir():
+        tables = folders.split_tables(path, "train")
+        return bool((tables and not _are_stray(path, tables, columns)) or folders.split_folder(path, "train"))
+    if path.suffix.lower() == ".npz" and not (columns.input or columns.label):
+        with zipfile.ZipFile(path) as arrays:
+            return any(name.lower().endswith("_train.npy") for name in arrays.namelist())
+    return is_hub_name(source) and ":" not in source
+
+
 def local_path(source: str) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 

@@ -1,6 +1,7 @@
 """Accuracy on labelled data: overall, by class, and by the update that first taught each class."""
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -8,7 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from layerkeep.data.catalog import DATASET_NAMES
+from layerkeep.data.columns import Columns
 from layerkeep.data.examples import Examples, read_examples, read_test_examples
+from layerkeep.data.sources import leaves_split_open
+from layerkeep.errors import LayerkeepWarning
 from layerkeep.model_folder.inference import best_classes
 from layerkeep.model_folder.manifest import Manifest
 from layerkeep.models.named_classifier import NamedClassifier
@@ -50,7 +54,15 @@ def read_checks(
     elif test := read_test_examples(source, input_column, label_column):
         _log.info("Using the test split of %s.", source)
         return test
-    return read_examples(source, data_dir, input_column, label_column)
+    examples = read_examples(source, data_dir, input_column, label_column)
+    if source not in DATASET_NAMES and leaves_split_open(source, Columns(input_column, label_column)):
+        warnings.warn(
+            f"{source} has no test split beside the one that `learn` takes, so that one is measured. "
+            "Name another, as in photos/val or owner/name:validation.",
+            LayerkeepWarning,
+            stacklevel=2,
+        )
+    return examples
 
 
 def evaluate_on(
