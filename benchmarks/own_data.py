@@ -39,7 +39,7 @@ def accuracy_of(scores_of: Callable[[Tensor], Tensor], samples: ExampleSamples) 
     return (scores.argmax(1) == labels).double().mean().item()
 
 
-def learned(sequence: Sequence, seed: int, epochs: int | None = None) -> float:
+def learned(sequence: Sequence, seed: int, epochs: int = Settings.epochs) -> float:
     folder = sequence.checks.parent / "model"
     for data in sequence.updates:
         settings = Settings(epochs=epochs, seed=seed, device="cpu")

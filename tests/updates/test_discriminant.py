@@ -91,6 +91,14 @@ def test_a_few_right_answers_do_not_make_the_head_certain():
     assert (fitted_scale(logits, labels) * logits).softmax(1).max() < 0.9
 
 
+def test_one_wrong_held_out_sample_barely_changes_the_scale():
+    features, labels = clusters([40] * 3)
+    knowledge, _ = knowing(features, labels).validated(*clusters([10] * 3, seed=1))
+    misled, accuracy = knowledge.validated(features[:1], labels[-1:])
+    assert accuracy == 0
+    assert 0.8 < misled.scale / knowledge.scale < 1
+
+
 def inheriting(calibration_counts):
     """A head trained on three classes, taken over from a little calibration data."""
     trained = LinearDiscriminantAnalysis().fit(*clusters([300, 100, 200], seed=1))

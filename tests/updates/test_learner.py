@@ -44,7 +44,8 @@ def test_an_update_brings_a_new_class_and_a_known_one_in_a_new_style(learner, te
     assert (second.new_classes, second.known_classes, second.validation_samples) == (["sea"], ["warm"], 4)
     assert second.drift > 0
     assert named(learner.model, ["red", "green", "blue", "black"]) == ["warm", "plant", "sea", "warm"]
-    assert len(learner.memory) == 0
+    assert second.kept_samples == 0
+    assert not any(name.startswith(("backbone", "model")) for name in second.moved_layers)
 
 
 def test_without_training_the_order_of_the_updates_makes_no_difference(learner, teach):
@@ -87,7 +88,22 @@ def test_a_saved_learner_goes_on_as_the_one_in_memory(learner, teach, tmp_path):
     loaded = Learner.load(tmp_path / "start")
     assert teach(loaded, ["blue"]).drift == pytest.approx(teach(learner, ["blue"]).drift, rel=1e-4)
     torch.testing.assert_close(logits(loaded.model, ["red", "blue"]), logits(learner.model, ["red", "blue"]))
-    assert len(loaded.memory) == 6
+    assert (len(loaded.memory), teach(loaded, ["white"]).kept_samples) == (6, 6)
+
+
+@pytest.mark.parametrize("learner", ["image", "text"], indirect=True)
+def test_data_that_comes_again_is_pointed_out(learner, teach, tmp_path):
+    teach(learner, ["red", "green"], epochs=0)
+    learner.save(tmp_path / "start")
+    learner = Learner.load(tmp_path / "start")
+    assert teach(learner, ["red", "green"], each=9, epochs=0).warnings == []
+    assert "learned before" in teach(learner, ["red", "green"], epochs=0).warnings[0]
+
+
+@pytest.mark.parametrize("settings", [{"replay": 10**20}, {"epochs": -1}, {"budget": 0}])
+def test_impossible_settings_are_refused(settings):
+    with pytest.raises(LayerkeepError, match=f"--{next(iter(settings))} must be"):
+        Settings(**settings)
 
 
 def test_old_data_under_a_new_name_is_pointed_out(learner, teach):

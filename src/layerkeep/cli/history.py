@@ -38,6 +38,8 @@ def history(folder: Folder, as_json: JsonFlag = False) -> None:
     )
     headings = ("version", "from", "date", "data", "new\nclasses", "validation\n(%)", "drift", "size")
     print_table(headings, rows, names=["data"])
+    if keeping := [str(version.number) for version, size in sized if size and version.account.kept_samples]:
+        print_line(f"Versions that store samples for replay: {', '.join(keeping)}.")
     for version in manifest.versions:
         for warning in version.account.warnings:
             print_line(f"Version {version.number} warned: {warning}")

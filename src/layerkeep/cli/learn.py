@@ -48,7 +48,7 @@ def learn(
     replay: Annotated[
         int | None, _training(metavar="N", help="From now on, keep N samples in the folder to rehearse.")
     ] = None,
-    epochs: Annotated[int | None, _training(metavar="N", help="Passes over the data.")] = None,
+    epochs: Annotated[int, _training(metavar="N", help="Passes over the data.")] = Settings.epochs,
     seed: Annotated[int, _training(metavar="N", help="Fixes the validation split and the training.")] = 0,
     input_column: InputColumn = None,
     label_column: LabelColumn = None,
@@ -106,6 +106,8 @@ def _print_account(folder: Path, version: Version) -> None:
         else f"{nats(account.drift)} nats on the earlier data",
         "layers that moved": listing(moved, _LAYERS_SHOWN) or "none",
     }
+    if account.kept_samples:
+        lines["kept for replay"] = f"{account.kept_samples} samples"
     print_line(
         f"Version {version.number} of {folder} learned {account.samples} samples in {account.seconds:.0f} s."
     )

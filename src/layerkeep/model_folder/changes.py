@@ -51,6 +51,7 @@ def learn_into(
                 learner = Learner(_first_model(source, start, examples))
             origin = _origin(source, start, learner.model)
             if calibration is not None and origin.calibration:
+                examples.check()  # adopting takes a while
                 account = learner.adopt(calibration, settings, progress)
                 adopted = Update(action="adopt", data=origin.calibration, settings=chosen, account=account)
                 added.append(writer.add(adopted, learner.save))

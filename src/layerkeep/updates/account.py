@@ -14,5 +14,7 @@ class Account(BaseModel):
     """The forecast for the earlier updates' data, in nats. None for the first."""
     moved_layers: dict[str, float]
     """The norm of each layer's change over that of its weights, largest first."""
+    kept_samples: int
+    """Those that the version stores for replay."""
     warnings: list[str]
     seconds: float

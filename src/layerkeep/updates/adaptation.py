@@ -15,7 +15,6 @@ from layerkeep.methods.engine import Engine, Lesson
 from layerkeep.models.named_classifier import NamedClassifier
 from layerkeep.updates.memory import Memory
 
-EPOCHS = 2
 RATES = {"image": 1e-4, "text": 1e-4}
 SOFTENING = 0.5
 _WARM_SHARE = 0.1

@@ -17,6 +17,8 @@ class Knowledge:
     inherited: InheritedHead | None = None
     scale: float = 0.25
     """The factor on the discriminant's logits, which by themselves are overconfident."""
+    scale_samples: int = 0
+    """How many held-out samples the scale rests on."""
 
     def adding(self, features: Tensor, labels: Tensor, classes: int) -> "Knowledge":
         return replace(self, statistics=self.statistics.adding(features, labels, classes))
@@ -30,12 +32,14 @@ class Knowledge:
         return self.scale * weight, self.scale * bias
 
     def validated(self, features: Tensor, labels: Tensor) -> tuple["Knowledge", float | None]:
-        """With the scale that suits these held-out samples, and the accuracy on them."""
+        """With these held-out samples' say in the scale, and the accuracy on them."""
         if not len(labels):
             return self, None
         logits = torch.nn.functional.linear(features.double(), *replace(self, scale=1.0).head())
         accuracy = (logits.argmax(1) == labels).double().mean().item()
-        return replace(self, scale=fitted_scale(logits, labels)), accuracy
+        samples = self.scale_samples + len(labels)
+        scale = self.scale * (fitted_scale(logits, labels) / self.scale) ** (len(labels) / samples)
+        return replace(self, scale=scale, scale_samples=samples), accuracy
 
     def rivals(self, own: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
         """For each class in `own`, which of `others` takes most of its Gaussian, and what share of it."""
@@ -48,7 +52,10 @@ class Knowledge:
         return others[rivals], shares
 
     def tensors(self) -> dict[str, Tensor]:
-        scale = {"scale": torch.tensor(self.scale, dtype=torch.float64)}
+        scale = {
+            "scale": torch.tensor(self.scale, dtype=torch.float64),
+            "scale_samples": torch.tensor(self.scale_samples),
+        }
         inherited = named_tensors("inherited", self.inherited) if self.inherited else {}
         return scale | named_tensors("statistics", self.statistics) | inherited
 
@@ -59,6 +66,7 @@ class Knowledge:
             Statistics(**tensors_under("statistics", tensors)),
             InheritedHead(**inherited) if inherited else None,
             tensors["scale"].item(),
+            int(tensors["scale_samples"]),
         )
 
 

@@ -25,7 +25,7 @@ from layerkeep.updates.account import Account
 from layerkeep.updates.discriminant import Statistics
 from layerkeep.updates.inherited import inherit
 from layerkeep.updates.knowledge import Knowledge, named_tensors, tensors_under
-from layerkeep.updates.lessons import ExampleSamples, hold_out, numbered
+from layerkeep.updates.lessons import ExampleSamples, checksum, hold_out, numbered
 from layerkeep.updates.memory import Memory
 from layerkeep.updates.movement import moved_layers
 from layerkeep.updates.settings import Settings
@@ -46,11 +46,12 @@ class Learner:
         self.keeper = lk.Keeper(model)
         self.knowledge = Knowledge(Statistics.empty(model.head_weight.shape[1]))
         self.memory = Memory.empty()
+        self.checksums: list[bytes] = []
 
     def adopt(self, calibration: Examples, settings: Settings, progress: Progress) -> Account:
         """Protect the classes that the model came with. Its predictions stay as they are."""
         start, model = time.perf_counter(), self.model
-        engine, names = self._prepare(calibration, settings)
+        engine, names = self._prepare(calibration, settings, progress)
         if unknown := sorted(names - set(model.classes)):
             raise LayerkeepError(
                 f"The calibration data has {some(unknown)}, which the model does not know; its classes are "
@@ -78,13 +79,14 @@ class Learner:
             validation_accuracy=accuracy,
             drift=None,
             moved_layers={},
+            kept_samples=len(self.memory),
             warnings=list(safety.accuracy_warnings(accuracy, accuracy, len(samples), len(names))),
             seconds=time.perf_counter() - start,
         )
 
     def learn(self, examples: Examples, settings: Settings, progress: Progress) -> Account:
         start, model, old = time.perf_counter(), self.model, self.model.classes
-        engine, names = self._prepare(examples, settings)
+        engine, names = self._prepare(examples, settings, progress)
         new = sorted(names - set(old))
         classes = [*old, *new]
         if len(classes) < 2:
@@ -113,6 +115,7 @@ class Learner:
         counts = labels.bincount(minlength=len(classes))
         absent, present = torch.where(counts == 0)[0], torch.where(counts > 0)[0]
         warnings = itertools.chain(
+            safety.repetition_warnings(self.checksums),
             safety.drift_warnings(drift, settings.budget),
             safety.accuracy_warnings(accuracy, frozen, int(held.sum()), len(names)),
             safety.class_warnings(old, new, counts[len(old) :]),
@@ -126,6 +129,7 @@ class Learner:
             validation_accuracy=accuracy,
             drift=drift,
             moved_layers=moved,
+            kept_samples=len(self.memory),
             warnings=list(warnings),
             seconds=time.perf_counter() - start,
         )
@@ -133,8 +137,10 @@ class Learner:
     def save(self, folder: Path) -> None:
         save_classifier(self.model, folder / _NETWORK)
         self.keeper.save(folder / _KEEPER)
+        tensors = self.knowledge.tensors() | named_tensors("memory", self.memory)
+        tensors["checksums"] = torch.tensor([list(each) for each in self.checksums], dtype=torch.uint8)
         with atomic_write(folder / _KNOWLEDGE) as temporary:
-            save_file(self.knowledge.tensors() | named_tensors("memory", self.memory), temporary)
+            save_file(tensors, temporary)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -142,16 +148,20 @@ class Learner:
         learner.keeper = lk.Keeper.load(folder / _KEEPER, learner.model)
         learner.knowledge = Knowledge.from_tensors(tensors)
         learner.memory = Memory(**tensors_under("memory", tensors))
+        learner.checksums = [bytes(row) for row in tensors["checksums"].tolist()]
         return learner
 
-    def _prepare(self, examples: Examples, settings: Settings) -> tuple[Engine, set[str]]:
+    def _prepare(self, examples: Examples, settings: Settings, progress: Progress) -> tuple[Engine, set[str]]:
         if examples.kind != self.model.kind:
             raise LayerkeepError(
                 f"The model takes {self.model.kind} data, and this is {examples.kind} data. Give "
-                f"{self.model.kind} data, or learn into another folder."
+                f"{self.model.kind} data, name its column with --input-column, or learn into another folder."
             )
         device, names = choose_device(settings.device), set(examples.named_labels())
-        examples.check()
+        note = f"{examples.count} samples"
+        self.checksums.append(
+            checksum(examples, lambda done: progress("Checking", done, examples.count, note))
+        )
         keep_freed_memory()
         self.model.to(device)
         return Engine(device, _BATCH_SIZE), names
@@ -179,7 +189,7 @@ class Learner:
             progress("Training", step, steps, f"loss {loss:.3f}")
 
         self.keeper.budget = settings.budget
-        seed, epochs = self._seed(settings, "training"), settings.epochs or adaptation.EPOCHS
+        seed, epochs = self._seed(settings, "training"), settings.epochs
         memory = Memory.empty() if settings.replay == 0 else self.memory
         try:
             with repeatable(seed, engine.device):

@@ -1,6 +1,7 @@
 """A user's examples as samples to train and validate on."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,6 +41,17 @@ def numbered(examples: Examples, classes: Sequence[str], encode: Encoder) -> Exa
     numbers = {name: number for number, name in enumerate(classes)}
     labels = torch.tensor([numbers[name] for name in examples.named_labels()])
     return ExampleSamples(examples, torch.arange(examples.count), labels, encode)
+
+
+def checksum(examples: Examples, report: Callable[[int], None]) -> bytes:
+    """Decodes every input, so a bad one is met before any training."""
+    digest = hashlib.sha256()
+    for row, label in enumerate(examples.named_labels()):
+        value = examples.read(row)
+        content = value.encode(errors="replace") if isinstance(value, str) else value.tobytes()
+        digest.update(label.encode() + b"\0" + content + b"\0")
+        report(row + 1)
+    return digest.digest()
 
 
 def hold_out(labels: Tensor, seed: int) -> Tensor:

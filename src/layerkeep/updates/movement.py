@@ -20,6 +20,10 @@ def moved_layers(model: nn.Module) -> Iterator[dict[str, float]]:
     before, moved = {name: flat(name) for name in layers}, dict[str, float]()
     yield moved
     changes = {
-        name: float((flat(name) - old).norm() / old.norm().clamp(min=1e-12)) for name, old in before.items()
+        # The wrappers' names mean nothing to a user.
+        name.removeprefix("backbone.").removeprefix("model."): float(
+            (flat(name) - old).norm() / old.norm().clamp(min=1e-12)
+        )
+        for name, old in before.items()
     }
     moved.update(sorted(changes.items(), key=lambda item: -item[1]))

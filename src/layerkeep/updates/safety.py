@@ -12,6 +12,15 @@ _LOWEST_SHARE_ABOVE_CHANCE = 0.25
 _HARMLESS_LOSS = 0.05
 
 
+def repetition_warnings(checksums: Sequence[bytes]) -> Iterator[str]:
+    """Of each update's data, oldest first."""
+    if checksums[-1] in checksums[:-1]:
+        yield (
+            "This data has been learned before, so it now counts twice and the validation accuracy is too "
+            "high. To learn it in another way, roll back to before it first."
+        )
+
+
 def drift_warnings(drift: float | None, budget: float | None) -> Iterator[str]:
     if drift is not None and drift > (limit := budget or _SAFE_DRIFT):
         yield (

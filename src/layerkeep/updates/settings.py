@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from layerkeep.errors import LayerkeepError
 
+_MOST = 10**9
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -12,7 +14,7 @@ class Settings:
 
     budget: float | None = None
     replay: int | None = None
-    epochs: int | None = None
+    epochs: int = 2
     seed: int = 0
     device: str = "auto"
 
@@ -22,3 +24,6 @@ class Settings:
         for name in ("replay", "epochs", "seed"):
             if (getattr(self, name) or 0) < 0:
                 raise LayerkeepError(f"--{name} must be 0 or more; got {getattr(self, name)}.")
+        for name in ("replay", "epochs"):
+            if (getattr(self, name) or 0) > _MOST:
+                raise LayerkeepError(f"--{name} must be at most {_MOST}; got {getattr(self, name)}.")
