@@ -152,3 +152,19 @@ def test_a_custom_loss_may_have_targets_that_are_not_classes():
     )
     errors = (model(inputs) - centres).detach()
     torch.testing.assert_close(stored(keeper)["weight"], errors.square().T @ inputs.square() / 9)
+
+
+@both_forms
+def test_a_model_that_is_certain_of_every_sample_can_be_consolidated(importance):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(8)))
+    with torch.no_grad():
+        for layer in model:
+            layer.weight.copy_(torch.eye(2))
+            layer.bias.zero_()
+    keeper = consolidated(
+        model,
+        [(30 * torch.tensor([[1.0, -1], [-1, 1]]).repeat(8, 1), torch.arange(16) % 2)],
+        importance=importance,
+    )
+    shift_(model, 0.01)
+    assert 0 <= keeper.forecast().total < 1e-6

@@ -6,7 +6,7 @@ towards random outputs do that too, so the true drift is measured along a few of
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
@@ -37,10 +37,14 @@ def drift_factor(
         size = sum(term.energy(term.read(gradients), term.values).item() for term in terms)
         if not 0 < size < math.inf:
             continue
+        length = math.sqrt(_TRIAL_DRIFT / size)
+        # With saturated outputs the quadratic is so flat that the trial would wreck the model.
+        if length * _norm(gradients.values()) > 1 + _norm(parameters[name] for name in gradients):
+            continue
         # Other samples than made the direction, where there are enough.
         last = max(sample.size - number * watching, min(sample.size, watching))
         witnesses = sample.part(max(0, last - watching), last)
-        moved, size = partial(_moved, parameters, gradients, math.sqrt(_TRIAL_DRIFT / size)), _TRIAL_DRIFT
+        moved, size = partial(_moved, parameters, gradients, length), _TRIAL_DRIFT
         if any(parameters[name].dtype.itemsize < 4 for name in gradients):
             # Half precision rounds part of the move away.
             with moved():
@@ -52,6 +56,10 @@ def drift_factor(
             ratios.append(drift / size)
     # One confident sample that flips can dominate a ratio, which a geometric mean forgives.
     return _tempered(statistics.geometric_mean(ratios), terms) if ratios else None
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(torch.linalg.vector_norm(tensor.detach()).item() for tensor in tensors))
 
 
 def _tempered(measured: float, terms: Sequence[Term]) -> float:
