@@ -43,7 +43,7 @@ class Keeper:
     Args:
         importance: "kronecker", "fisher", "empirical-fisher", "si", "mas", "rwalk" or "l2".
         schedule: Weights by layer; uniform by default.
-        strength: λ; by default the importance's own.
+        strength: λ; by default the importance's own, which the first consolidation raises for a deep model.
         budget: In place of a strength, the drift in nats that each new task may cause on the old ones.
         layers: "module", "block", "stage", or {name: [module or parameter name patterns]}.
         decay: The factor on the earlier tasks' importance at each consolidation (online EWC).
@@ -91,7 +91,7 @@ class Keeper:
     @property
     def strength(self) -> float:
         """λ, or under a budget the value it has at present. Setting it ends the budget."""
-        strength = self._protector.settings.strength
+        strength = self._protector.settings.with_default_strength(blocks=0).strength
         return self._protector.progress.strength if strength is None else strength
 
     @strength.setter
@@ -233,9 +233,7 @@ class Keeper:
 
     def __repr__(self) -> str:
         settings = self._protector.settings
-        amount = (
-            f"strength={settings.strength:g}" if settings.budget is None else f"budget={settings.budget:g}"
-        )
+        amount = f"strength={self.strength:g}" if self.budget is None else f"budget={self.budget:g}"
         return (
             f"Keeper(importance={settings.importance!r}, {amount}, "
             f"schedule={settings.schedule}, tasks={self.tasks})"

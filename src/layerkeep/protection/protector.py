@@ -20,11 +20,10 @@ class Protector:
 
     def adopt(self, settings: Settings, memory: Memory, progress: Progress) -> None:
         """Take on a whole new state, or fail and keep the old."""
-        weights = (
-            layer_weights(settings.schedule, memory.layers, memory.relative_eigenvalues)
-            if memory.tasks
-            else {}
-        )
+        weights: dict[str, float] = {}
+        if memory.tasks:
+            weights = layer_weights(settings.schedule, memory.layers, memory.relative_eigenvalues)
+            settings = settings.with_default_strength(sum(term.basis is not None for term in memory.terms))
         term_weights = [weights[layer] for layer in memory.term_layers()]
         self.settings, self.memory, self.progress = settings, memory, progress
         self.layer_weights, self.term_weights = weights, term_weights

@@ -1,7 +1,7 @@
 """A Keeper's arguments, checked and with their defaults resolved."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from layerkeep.errors import LayerkeepError, unknown_choice
@@ -23,6 +23,8 @@ DEFAULT_STRENGTHS = {
     "rwalk": 1.0,
     "l2": 0.1,
 }
+# Layers that change the outputs together each pay for only their part, so a deeper model needs more.
+_STRENGTH_A_BLOCK = 0.5
 CURVATURES = ("kronecker", "fisher", "empirical-fisher")
 FROM_STEPS = ("si", "rwalk")
 
@@ -32,7 +34,7 @@ class Settings:
     importance: str
     schedule: Schedule
     strength: float | None
-    """None under a budget."""
+    """None under a budget, and for the default until a task is consolidated."""
     budget: float | None
     layers: LayerSpec
     decay: float
@@ -52,18 +54,23 @@ class Settings:
             "decay": checked_number("decay", self.decay, at_most=1),
             "layers": _checked_layers(self.layers),
         }
-        if self.budget is None:
-            strength = DEFAULT_STRENGTHS[self.importance] if self.strength is None else self.strength
-            resolved["strength"] = checked_number("strength", strength)
-        else:
+        if self.budget is not None:
             resolved["budget"] = checked_number("budget", self.budget, positive=True)
             self._check_budget()
+        elif self.strength is not None:
+            resolved["strength"] = checked_number("strength", self.strength)
         if self.importance == "rwalk" and (self.decay != 1 or self.anchor != "last"):
             raise LayerkeepError("RWalk averages the tasks in its own way. Leave out decay and anchor.")
         if self.importance == "l2" and self.decay != 1 and self.anchor == "last":
             raise LayerkeepError("L2 around the last anchor has nothing to decay. Leave out decay.")
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
+
+    def with_default_strength(self, blocks: int) -> "Settings":
+        """For a model with that many Kronecker blocks. A given strength or budget stays."""
+        if self.strength is not None or self.budget is not None:
+            return self
+        return replace(self, strength=max(DEFAULT_STRENGTHS[self.importance], _STRENGTH_A_BLOCK * blocks))
 
     def require_curvature(self, feature: str) -> None:
         if self.importance not in CURVATURES:
