@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -38,13 +39,14 @@ def learn(label: str, folder: Path, data: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=int, nargs="+", default=[150, 1500])
-    for count in parser.parse_args().photos:
-        with tempfile.TemporaryDirectory() as name:
-            scratch = Path(name)
-            for domain, update in enumerate(("first", "second")):
-                data = photos(count, domain, scratch / update)
-                learn(f"{count} photos, {update} update", scratch / "model", data)
+    parser.add_argument("--photos", type=int, nargs="+", default=[150, 1500], help="In the second update.")
+    counts = parser.parse_args().photos
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        learn("a first update of 150 photos", scratch / "first", photos(150, 0, scratch / "january"))
+        for count in counts:
+            folder = shutil.copytree(scratch / "first", scratch / f"model-{count}")
+            learn(f"a second update of {count}", folder, photos(count, 1, scratch / f"february-{count}"))
 
 
 if __name__ == "__main__":

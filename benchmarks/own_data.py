@@ -7,7 +7,6 @@ validation data. Delete runs/benchmarks to measure afresh.
 import argparse
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,33 +24,34 @@ from layerkeep.model_folder.changes import learn_into
 from layerkeep.model_folder.origin import Start
 from layerkeep.models.named_classifier import NamedClassifier
 from layerkeep.models.starting import open_classifier
+from layerkeep.updates.discriminant import Statistics, discriminant
 from layerkeep.updates.lessons import ExampleSamples, numbered
 from layerkeep.updates.settings import Settings
 
 ENGINE = Engine(torch.device("cpu"), 16)
 VALIDATION_SEED = 101
 FINE_TUNING_RATES = (1e-5, 1e-4)
-FINE_TUNING_EPOCHS = 2
+
+Arm = Callable[..., dict[str, float]]
 
 
-def accuracy_of(scores_of: Callable[[Tensor], Tensor], samples: ExampleSamples) -> float:
-    scores, labels = ENGINE.outputs(scores_of, samples)
-    return (scores.argmax(1) == labels).double().mean().item()
+def accuracy(scores: Tensor, labels: Tensor) -> float:
+    return 100 * (scores.argmax(1) == labels).double().mean().item()
 
 
-def learned(sequence: Sequence, seed: int, epochs: int = Settings.epochs) -> float:
-    folder = sequence.checks.parent / "model"
-    for data in sequence.updates:
-        settings = Settings(epochs=epochs, seed=seed, device="cpu")
+def learned(sequence: Sequence, seed: int) -> dict[str, float]:
+    folder, settings = sequence.checks.parent / "model", Settings(seed=seed, device="cpu")
+
+    def learn(data: Path) -> None:
         learn_into(folder, str(data), read_examples, Start(sequence.model), settings, lambda *_: None)
-    model, checks = lk.load_model(folder), read_examples(str(sequence.checks))
-    return accuracy_of(model, numbered(checks, model.classes, model.encode))
 
-
-def frozen_discriminant(sequence: Sequence, seed: int) -> float:
-    # Nothing moves, so measuring the curvature would only take time.
+    for data in sequence.updates[:-1]:
+        learn(data)
+    # No update follows the last, so measuring its curvature would only take time.
     with mock.patch.object(lk.Keeper, "consolidate"):
-        return learned(sequence, seed, epochs=0)
+        learn(sequence.updates[-1])
+    model, checks = lk.load_model(folder), read_examples(str(sequence.checks))
+    return {"learn": accuracy(*ENGINE.outputs(model, numbered(checks, model.classes, model.encode)))}
 
 
 def opened(sequence: Sequence) -> tuple[NamedClassifier, list[ExampleSamples], ExampleSamples]:
@@ -63,16 +63,24 @@ def opened(sequence: Sequence) -> tuple[NamedClassifier, list[ExampleSamples], E
     return model, updates, checks
 
 
-def nearest_means(sequence: Sequence, _seed: int) -> float:
+def frozen(sequence: Sequence, _seed: int) -> dict[str, float]:
+    """The discriminant is what `learn --epochs 0` gives."""
     model, updates, checks = opened(sequence)
     features, labels = map(
         torch.cat, zip(*(ENGINE.outputs(model.backbone, each) for each in updates), strict=True)
     )
-    means = torch.stack([features[labels == label].mean(0) for label in labels.unique()])
-    return accuracy_of(lambda inputs: model.backbone(inputs) @ functional.normalize(means).T, checks)
+    statistics = Statistics.empty(features.shape[1]).adding(features, labels, int(labels.max()) + 1)
+    heads = {
+        "frozen, nearest means": (functional.normalize(statistics.means), None),
+        "frozen, discriminant": discriminant(statistics.means, statistics.covariance()),
+    }
+    features, labels = ENGINE.outputs(model.backbone, checks)
+    return {
+        label: accuracy(functional.linear(features.double(), *head), labels) for label, head in heads.items()
+    }
 
 
-def fine_tuned(sequence: Sequence, seed: int, rate: float) -> float:
+def fine_tuned(sequence: Sequence, seed: int, rate: float) -> dict[str, float]:
     """The backbone and a linear head over the classes so far, under Adam."""
     torch.manual_seed(seed)
     model, updates, checks = opened(sequence)
@@ -82,50 +90,47 @@ def fine_tuned(sequence: Sequence, seed: int, rate: float) -> float:
         optimizer = torch.optim.Adam(
             [{"params": model.parameters(), "lr": rate}, {"params": head.parameters()}], 3e-3
         )
-        for _ in range(FINE_TUNING_EPOCHS):
+        for _ in range(Settings.epochs):
             for indices in torch.randperm(len(samples)).split(ENGINE.batch_size):
                 inputs, labels = samples.batch(indices, ENGINE.device)
                 optimizer.zero_grad()
                 functional.cross_entropy(head(model.backbone(inputs))[:, :known], labels).backward()
                 optimizer.step()
-    return accuracy_of(lambda inputs: head(model.backbone(inputs)), checks)
+    return {
+        f"fine-tuning at {rate:g}": accuracy(*ENGINE.outputs(nn.Sequential(model.backbone, head), checks))
+    }
 
 
-def measured(name: str, label: str, arm: Callable[[Sequence, int], float], seed: int, split: str) -> float:
+def measured(name: str, split: str, seed: int, arm: Arm, *options: float) -> dict[str, float]:
     def measure() -> dict[str, float]:
         with tempfile.TemporaryDirectory() as folder:
-            return {"accuracy": arm(write_sequence(name, seed, split, Path(folder)), seed)}
+            return arm(write_sequence(name, seed, split, Path(folder)), seed, *options)
 
-    return 100 * kept_at(KEPT / f"own-{name}-{label}-{split}-{seed}.json", measure)["accuracy"]
+    return kept_at(KEPT / f"{'-'.join(map(str, (name, split, seed, arm.__name__, *options)))}.json", measure)
 
 
 def tuned_rate(name: str) -> float:
-    def validation(rate: float) -> float:
-        return measured(
-            name, f"finetune-{rate:g}", partial(fine_tuned, rate=rate), VALIDATION_SEED, "validation"
-        )
-
-    return max(FINE_TUNING_RATES, key=validation)
+    return max(
+        FINE_TUNING_RATES,
+        key=lambda rate: sum(measured(name, "validation", VALIDATION_SEED, fine_tuned, rate).values()),
+    )
 
 
 def main() -> None:
-    arms = {"learn": learned, "nearest-means": nearest_means, "frozen-lda": frozen_discriminant}
+    arms: dict[str, Arm] = {"learn": learned, "frozen": frozen, "finetune": fine_tuned}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sequence", choices=["cifar100", "pacs", "text"])
-    parser.add_argument("--arms", nargs="+", choices=[*arms, "finetune"], default=[*arms, "finetune"])
+    parser.add_argument("--arms", nargs="+", choices=arms, default=list(arms))
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    found = {}
-    for label in arguments.arms:
-        if label == "finetune":
-            rate = tuned_rate(arguments.sequence)
-            label = f"finetune-{rate:g}"
-            arms[label] = partial(fine_tuned, rate=rate)
-        found[label] = [
-            measured(arguments.sequence, label, arms[label], seed, "test") for seed in arguments.seeds
-        ]
-        print(f"{label:20} {spread(found[label])}", flush=True)
+    name, found = arguments.sequence, {}
+    for arm in arguments.arms:
+        options = [tuned_rate(name)] if arm == "finetune" else []
+        runs = [measured(name, "test", seed, arms[arm], *options) for seed in arguments.seeds]
+        for label in runs[0]:
+            found[label] = [run[label] for run in runs]
+            print(f"{label:24} {spread(found[label])}", flush=True)
     ours = found.pop("learn", None)
     for label, theirs in found.items() if ours else ():
         gaps = [our - their for our, their in zip(ours, theirs, strict=True)]

@@ -162,3 +162,19 @@ def test_a_folder_without_its_tokenizer_is_refused(source, tmp_path):
     shutil.copytree(source("Bert"), tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(LayerkeepError, match="holds no tokenizer"):
         open_classifier(str(tmp_path), "text", keep_classes=True)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "size"),
+    [
+        ("resnet10t.c3_in1k", {}, 160),
+        ("resnet10t.c3_in1k", {"image_size": 200}, 200),
+        ("resnet10t.c3_in1k", {"keep_classes": True, "classes": CLASSES}, 176),
+        ("vit_tiny_patch16_224", {}, 224),
+        ("botnet26t_256", {}, 256),
+    ],
+)
+def test_only_a_backbone_of_plain_convolutions_starts_at_160_px(tmp_path, architecture, options, size):
+    weights = tmp_path / "weights.safetensors"
+    save_file(timm.create_model(architecture, num_classes=3).state_dict(), weights)
+    assert open_classifier(architecture, "image", weights=weights, **options).encoder.size == size

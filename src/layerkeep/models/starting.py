@@ -1,16 +1,22 @@
 """The model that `layerkeep learn` starts from."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import nn
 
+from layerkeep.data.encoders import ImageEncoder
 from layerkeep.errors import LayerkeepError
-from layerkeep.models.backbones import open_backbone
+from layerkeep.models.backbones import Backbone, measured, open_backbone
 from layerkeep.models.named_classifier import NamedClassifier
 from layerkeep.models.stored import require_storable
 from layerkeep.models.trained import open_trained
+
+_CONVOLUTIONAL_SIZE = 160
 
 
 def open_classifier(
@@ -40,6 +46,18 @@ def open_classifier(
             model = open_trained(source, kind, weights, classes, image_size, max_length)
         else:
             body = open_backbone(source, kind, weights=weights, image_size=image_size, max_length=max_length)
+            body = body if image_size else _at_default_size(body)
             model = NamedClassifier(body.network, body.encoder, body.features)
     require_storable(model)
     return model.eval()
+
+
+def _at_default_size(body: Backbone) -> Backbone:
+    """A network of convolutions alone takes any size, and does nearly as well on half the pixels of 224."""
+    encoder = body.encoder
+    is_convolutional = not any(isinstance(module, nn.Linear) for module in body.network.modules())
+    if isinstance(encoder, ImageEncoder) and encoder.size > _CONVOLUTIONAL_SIZE and is_convolutional:
+        # Attention can be built from convolutions too, and then refuses another size.
+        with contextlib.suppress(RuntimeError, AssertionError):
+            return measured(body.network, replace(encoder, size=_CONVOLUTIONAL_SIZE))
+    return body

@@ -15,8 +15,8 @@ from layerkeep.methods.engine import Engine, Lesson
 from layerkeep.models.named_classifier import NamedClassifier
 from layerkeep.updates.memory import Memory
 
-RATES = {"image": 1e-4, "text": 1e-4}
-SOFTENING = 0.5
+_RATE = 1e-4
+_SOFTENING = 0.5
 _WARM_SHARE = 0.1
 
 
@@ -46,13 +46,13 @@ def adapt(
             yield torch.cat([indices, len(samples) + next(replayed)]) if len(memory) else indices
 
     def loss_of(batch: Batch) -> Tensor:
-        return functional.cross_entropy(SOFTENING * model(batch[0]), batch[1])
+        return functional.cross_entropy(_SOFTENING * model(batch[0]), batch[1])
 
     def rate(step: int) -> float:
         return min(1.0, (step + 1) / (_WARM_SHARE * steps)) * (1 + math.cos(math.pi * step / steps)) / 2
 
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.Adam(trainable, RATES[model.kind])
+    optimizer = torch.optim.Adam(trainable, _RATE)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     lesson = Lesson(JoinedSamples([samples, memory], [0, 0]), plan(), loss_of, steps, seed)
     with keeper.attach(optimizer) if keeper.tasks else contextlib.nullcontext():

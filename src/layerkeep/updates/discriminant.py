@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-PRIOR_SAMPLES_A_FEATURE = 1.0
+_PRIOR_SAMPLES_A_FEATURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Statistics:
         variance = self.scatter.trace() / (size * self.freedom.clamp(min=1))
         # With one sample a class there is no scatter, and any scale gives nearest means.
         variance = variance.clamp(min=1e-4 * float(self.means.square().mean()) + 1e-12)
-        prior = PRIOR_SAMPLES_A_FEATURE * size
+        prior = _PRIOR_SAMPLES_A_FEATURE * size
         return (self.scatter + prior * variance * torch.eye(size, dtype=torch.float64)) / (
             self.freedom + prior
         )

@@ -33,7 +33,7 @@ from layerkeep.updates.settings import Settings
 Progress = Callable[[str, int, int, str], None]
 
 _BATCH_SIZE = 16
-CURVATURE_SAMPLES = 64
+_CURVATURE_SAMPLES = 48
 _NETWORK, _KEEPER, _KNOWLEDGE = "network", "keeper.safetensors", "knowledge.safetensors"
 
 
@@ -203,7 +203,7 @@ class Learner:
         seed = self._seed(settings, "remembering")
         self.memory = self.memory.offered(samples, settings.replay, seed + 1)
         order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed))
-        drawn = samples.part(order[:CURVATURE_SAMPLES])
+        drawn = samples.part(order[:_CURVATURE_SAMPLES])
         progress("Protecting", 0, 1, "")
         with repeatable(seed, engine.device):
             self.keeper.consolidate(engine.batches(drawn), likelihood="categorical", seed=seed)
