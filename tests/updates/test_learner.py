@@ -115,9 +115,9 @@ def test_old_data_under_a_new_name_is_pointed_out(learner, teach):
 
 @pytest.mark.parametrize(
     ("drift", "budget", "count"),
-    [(None, None, 0), (0.1, None, 0), (0.3, None, 1), (0.3, 0.5, 0), (0.1, 0.05, 1)],
+    [(None, None, 0), (0.01, None, 0), (0.03, None, 1), (0.3, 0.5, 0), (0.1, 0.05, 1)],
 )
-def test_drift_is_unsafe_beyond_the_budget_or_a_fifth_of_a_nat(drift, budget, count):
+def test_drift_is_unsafe_beyond_the_budget_or_the_usual_limit(drift, budget, count):
     assert len(list(safety.drift_warnings(drift, budget))) == count
 
 

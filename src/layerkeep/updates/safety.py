@@ -6,7 +6,7 @@ from torch import Tensor
 
 from layerkeep.protection.binding import some
 
-_SAFE_DRIFT = 0.2
+_SAFE_DRIFT = 0.02  # the forecast reads about ten times too low here
 _FEWEST_SAMPLES = 5
 _LOWEST_SHARE_ABOVE_CHANCE = 0.25
 _HARMLESS_LOSS = 0.05

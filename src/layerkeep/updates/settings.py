@@ -20,7 +20,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.budget is not None and not 0 < self.budget < math.inf:
-            raise LayerkeepError(f"--budget must be above 0, as in 0.05 nats; got {self.budget}.")
+            raise LayerkeepError(f"--budget must be above 0, as in 0.001 nats; got {self.budget}.")
         for name in ("replay", "epochs", "seed"):
             if (getattr(self, name) or 0) < 0:
                 raise LayerkeepError(f"--{name} must be 0 or more; got {getattr(self, name)}.")
