@@ -1,7 +1,7 @@
 """`layerkeep learn` with its defaults, against frozen backbones and plain fine-tuning.
 
-The accuracy is over all classes and styles after the last update. Fine-tuning's rate is chosen on
-validation data. Delete runs/benchmarks to measure afresh.
+The accuracy is over all classes and styles after the last update.
+Delete runs/benchmarks to measure afresh.
 """
 
 import argparse
@@ -29,7 +29,6 @@ from layerkeep.updates.lessons import ExampleSamples, numbered
 from layerkeep.updates.settings import Settings
 
 ENGINE = Engine(torch.device("cpu"), 16)
-VALIDATION_SEED = 101
 FINE_TUNING_RATES = (1e-5, 1e-4)
 
 Arm = Callable[..., dict[str, float]]
@@ -109,28 +108,22 @@ def measured(name: str, split: str, seed: int, arm: Arm, *options: float) -> dic
     return kept_at(KEPT / f"{'-'.join(map(str, (name, split, seed, arm.__name__, *options)))}.json", measure)
 
 
-def tuned_rate(name: str) -> float:
-    return max(
-        FINE_TUNING_RATES,
-        key=lambda rate: sum(measured(name, "validation", VALIDATION_SEED, fine_tuned, rate).values()),
-    )
-
-
 def main() -> None:
     arms: dict[str, Arm] = {"learn": learned, "frozen": frozen, "finetune": fine_tuned}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sequence", choices=["cifar100", "pacs", "text"])
     parser.add_argument("--arms", nargs="+", choices=arms, default=list(arms))
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--split", choices=["test", "validation"], default="test")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     name, found = arguments.sequence, {}
     for arm in arguments.arms:
-        options = [tuned_rate(name)] if arm == "finetune" else []
-        runs = [measured(name, "test", seed, arms[arm], *options) for seed in arguments.seeds]
-        for label in runs[0]:
-            found[label] = [run[label] for run in runs]
-            print(f"{label:24} {spread(found[label])}", flush=True)
+        for options in [(rate,) for rate in FINE_TUNING_RATES] if arm == "finetune" else [()]:
+            runs = [measured(name, arguments.split, seed, arms[arm], *options) for seed in arguments.seeds]
+            for label in runs[0]:
+                found[label] = [run[label] for run in runs]
+                print(f"{label:24} {spread(found[label])}", flush=True)
     ours = found.pop("learn", None)
     for label, theirs in found.items() if ours else ():
         gaps = [our - their for our, their in zip(ours, theirs, strict=True)]
