@@ -38,6 +38,7 @@ def update(path, versions=1, change=0.1):
         validation_accuracy=None,
         drift=None,
         moved_layers={"stem": change},
+        kept_samples=0,
         warnings=[],
         seconds=0,
     )

@@ -70,12 +70,15 @@ def test_one_sample_a_class_gives_nearest_means():
 
 
 def test_the_share_lost_to_a_rival_is_that_of_drawn_samples():
-    features, labels = clusters([4000] * 3, apart=0.4)
+    labels = torch.arange(3).repeat(4000)
+    noise = torch.randn(len(labels), FEATURES, generator=torch.Generator().manual_seed(0)).double()
+    features = (noise + torch.eye(FEATURES)[labels] * torch.tensor([1, 3, 1, 0, 0, 0])) * torch.arange(1, 7)
     knowledge = knowing(features, labels)
     logits = linear(features[labels == 0], *knowledge.head())
     lost = (logits[:, 1:] > logits[:, :1]).double().mean(0)
     rival, share = knowledge.rivals(torch.tensor([0]), torch.tensor([1, 2]))
-    assert rival == 1 + lost.argmax()
+    assert rival == 1 + lost.argmax() == 2
+    assert share > 0.2
     assert share.item() == pytest.approx(lost.max().item(), abs=0.02)
 
 
