@@ -61,6 +61,12 @@ def spread(values: list[float]) -> str:
     return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}" if values else "-"
 
 
+def print_leads(name: str, ours: list[float] | None, others: dict[str, list[float]]) -> None:
+    for label, theirs in others.items() if ours else ():
+        gaps = [our - their for our, their in zip(ours, theirs, strict=True)]
+        print(f"{name} minus {label}, paired by seed: {spread(gaps)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sequence", choices=SEQUENCES)
@@ -85,9 +91,7 @@ def main() -> None:
         else:
             accuracies[arm] = report(arm, recipe, {"protection": None, "method.name": arm}, arguments.seeds)
     keeper = accuracies.pop("keeper", None)
-    for arm, theirs in accuracies.items() if keeper else ():
-        gaps = [ours - their for ours, their in zip(keeper, theirs, strict=True)]
-        print(f"Keeper(model) minus {arm}, paired by seed: {spread(gaps)}")
+    print_leads("Keeper(model)", keeper, accuracies)
 
 
 if __name__ == "__main__":

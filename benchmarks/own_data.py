@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from accuracy import SEEDS, spread
+from accuracy import SEEDS, print_leads, spread
 from own_sequences import Sequence, write_sequence
 from sequences import KEPT, kept_at
 from torch import Tensor, nn
@@ -55,7 +55,7 @@ def learned(sequence: Sequence, seed: int) -> dict[str, float]:
 
 def opened(sequence: Sequence) -> tuple[NamedClassifier, list[ExampleSamples], ExampleSamples]:
     """Classes are numbered in the order in which they arrive."""
-    model = open_classifier(sequence.model, sequence.kind).eval()
+    model = open_classifier(sequence.model, sequence.kind)
     sets = [read_examples(str(path)) for path in (*sequence.updates, sequence.checks)]
     classes = list(dict.fromkeys(name for examples in sets for name in examples.named_labels()))
     *updates, checks = (numbered(examples, classes, model.encoder) for examples in sets)
@@ -125,9 +125,7 @@ def main() -> None:
                 found[label] = [run[label] for run in runs]
                 print(f"{label:24} {spread(found[label])}", flush=True)
     ours = found.pop("learn", None)
-    for label, theirs in found.items() if ours else ():
-        gaps = [our - their for our, their in zip(ours, theirs, strict=True)]
-        print(f"learn minus {label}, paired by seed: {spread(gaps)}")
+    print_leads("learn", ours, found)
 
 
 if __name__ == "__main__":

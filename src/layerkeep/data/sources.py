@@ -62,8 +62,7 @@ def leaves_split_open(source: str, columns: Columns) -> bool:
     """Whether the source is divided into splits, and the user named none of them."""
     path = local_path(source)
     if path.is_dir():
-        tables = folders.split_tables(path, "train")
-        return bool((tables and not _are_stray(path, tables, columns)) or folders.split_folder(path, "train"))
+        return _has_training_tables(path, columns) or folders.split_folder(path, "train") is not None
     if path.suffix.lower() == ".npz" and not (columns.input or columns.label):
         with zipfile.ZipFile(path) as arrays:
             return any(name.lower().endswith("_train.npy") for name in arrays.namelist())
@@ -109,9 +108,13 @@ def _tables(files: list[Path], columns: Columns) -> Found:
     return reader.finish()
 
 
+def _has_training_tables(root: Path, columns: Columns) -> bool:
+    tables = folders.split_tables(root, "train")
+    return bool(tables) and not _are_stray(root, tables, columns)
+
+
 def _folder(root: Path, columns: Columns, split: str) -> Found | None:
-    named = folders.split_tables(root, "train")
-    if named and not _are_stray(root, named, columns):
+    if _has_training_tables(root, columns):
         tables = folders.split_tables(root, split)
         return _tables(tables, columns) if tables else None
     training = folders.split_folder(root, "train")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from layerkeep.curvature.fisher import along
 from layerkeep.objective import Objective
-from layerkeep.protection.terms import Term
+from layerkeep.protection.terms import Term, count_blocks
 from layerkeep.sampling import Sample
 
 _TRIAL_DRIFT = 0.005  # nats, by the quadratic
@@ -68,7 +68,7 @@ def _tempered(measured: float, terms: Sequence[Term]) -> float:
     L blocks couple by 1 when their effects are unrelated and by L when they all agree. Training stays
     near √L, so in a deep network that counts for two thirds.
     """
-    blocks = max(1, sum(term.basis is not None for term in terms))
+    blocks = max(1, count_blocks(terms))
     trust = 1 / min(blocks, 3)
     return float(measured**trust * math.sqrt(blocks) ** (1 - trust))
 

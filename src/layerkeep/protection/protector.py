@@ -10,6 +10,7 @@ from layerkeep.protection.binding import Binding
 from layerkeep.protection.memory import Memory
 from layerkeep.protection.progress import Progress
 from layerkeep.protection.settings import FROM_STEPS, Settings
+from layerkeep.protection.terms import count_blocks
 from layerkeep.schedules import layer_weights
 
 
@@ -23,7 +24,7 @@ class Protector:
         weights: dict[str, float] = {}
         if memory.tasks:
             weights = layer_weights(settings.schedule, memory.layers, memory.relative_eigenvalues)
-            settings = settings.with_default_strength(sum(term.basis is not None for term in memory.terms))
+            settings = settings.with_default_strength(count_blocks(memory.terms))
         term_weights = [weights[layer] for layer in memory.term_layers()]
         self.settings, self.memory, self.progress = settings, memory, progress
         self.layer_weights, self.term_weights = weights, term_weights

@@ -93,6 +93,10 @@ class Term:
                 self.basis = Eigenbasis(moved(self.basis.left), moved(self.basis.right))
 
 
+def count_blocks(terms: Sequence[Term]) -> int:
+    return sum(term.basis is not None for term in terms)
+
+
 def corner(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor if tensor.shape == shape else tensor[tuple(slice(size) for size in shape)]
 

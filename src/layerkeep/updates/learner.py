@@ -189,11 +189,13 @@ class Learner:
             progress("Training", step, steps, f"loss {loss:.3f}")
 
         self.keeper.budget = settings.budget
-        seed, epochs = self._seed(settings, "training"), settings.epochs
+        seed = self._seed(settings, "training")
         memory = Memory.empty() if settings.replay == 0 else self.memory
         try:
             with repeatable(seed, engine.device):
-                adaptation.adapt(self.model, self.keeper, engine, samples, memory, epochs, seed, report)
+                adaptation.adapt(
+                    self.model, self.keeper, engine, samples, memory, settings.epochs, seed, report
+                )
         except DivergedError as error:
             raise LayerkeepError("Training diverged. Learn with --epochs 0, or another model.") from error
 
