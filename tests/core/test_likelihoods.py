@@ -96,20 +96,30 @@ def test_language_models_and_soft_labels_score_as_cross_entropy_does():
     )
 
 
-@pytest.mark.parametrize("importance", ["kronecker", "fisher", "empirical-fisher", "mas"])
-def test_classes_masked_with_minus_infinity_have_no_importance(importance):
+@pytest.mark.parametrize(
+    ("importance", "exact"),
+    [
+        ("kronecker", True),
+        ("kronecker", False),
+        ("fisher", False),
+        ("empirical-fisher", False),
+        ("mas", False),
+    ],
+)
+def test_classes_masked_with_minus_infinity_have_no_importance(importance, exact):
     model = nn.Linear(2, 4)
     keeper = lk.Keeper(model, importance=importance)
     keeper.consolidate(
         [(torch.randn(9, 2), torch.randint(2, (9,)))],
         forward=lambda model, batch: model(batch[0]).masked_fill(torch.arange(4) > 1, -torch.inf),
+        exact=exact,
     )
     model.weight.data[2:] += 1
     masked = keeper.penalty()
     model.weight.data[:2] += torch.tensor([[1], [-1]])
     assert keeper.penalty() > 1e-2
-    # A Kronecker block keeps its floor of 1% everywhere.
-    assert masked < (0.02 * keeper.penalty() if importance == "kronecker" else 1e-6)
+    # Unless exact, a Kronecker block keeps its floor of 1% everywhere.
+    assert masked < (0.02 * keeper.penalty() if importance == "kronecker" and not exact else 1e-6)
 
 
 @pytest.mark.parametrize(
