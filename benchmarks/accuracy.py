@@ -6,6 +6,7 @@ data of three seeds, or of `--seeds`. Delete runs/benchmarks to measure afresh.
 
 import argparse
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,16 +29,23 @@ def ewc(alpha: float, strength: float) -> dict[str, Any]:
     return {"protection": {"importance": "fisher", "strength": strength, "schedule": schedule}}
 
 
-def tune(recipe: str, alpha: float, start: float) -> tuple[float, float]:
-    """The best validation accuracy and its strength, from a climb that ends with both neighbours worse."""
+def climb(score: Callable[[float], float], start: float) -> tuple[float, float]:
+    """The best score and its strength, from a climb that ends with both neighbours worse."""
     scores: dict[int, float] = {}
     best = STRENGTHS.index(start)
     while untried := [i for i in (best, best - 1, best + 1) if 0 <= i < len(STRENGTHS) and i not in scores]:
-        strength = STRENGTHS[untried[0]]
-        scores[untried[0]] = finished(recipe, ewc(alpha, strength))["validation"]["average_accuracy"]
-        print(f"  search: α = {alpha:g}, strength {strength:g}: {100 * scores[untried[0]]:.1f}", flush=True)
+        scores[untried[0]] = score(STRENGTHS[untried[0]])
         best = max(scores, key=scores.__getitem__)
     return scores[best], STRENGTHS[best]
+
+
+def tune(recipe: str, alpha: float, start: float) -> tuple[float, float]:
+    def validation_accuracy(strength: float) -> float:
+        accuracy = finished(recipe, ewc(alpha, strength))["validation"]["average_accuracy"]
+        print(f"  search: α = {alpha:g}, strength {strength:g}: {100 * accuracy:.1f}", flush=True)
+        return accuracy
+
+    return climb(validation_accuracy, start)
 
 
 def report(label: str, recipe: str, overrides: dict[str, Any], seeds: list[int]) -> list[float]:

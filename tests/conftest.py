@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from tiny_sweeps import PoolInThisProcess
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -20,3 +21,8 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the real data sets in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def pool_in_this_process(monkeypatch):
+    monkeypatch.setattr("layerkeep.sweeps.runner.LocalPool", PoolInThisProcess)

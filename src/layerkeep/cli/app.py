@@ -12,11 +12,13 @@ from layerkeep.cli.history import history
 from layerkeep.cli.learn import learn
 from layerkeep.cli.predict import predict
 from layerkeep.cli.profile import profile
+from layerkeep.cli.report import report
 from layerkeep.cli.rollback import rollback
 from layerkeep.cli.run import run
+from layerkeep.cli.sweep import sweep
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, learn, evaluate, predict, history, rollback, export, profile, run):
+for command in (demo, learn, evaluate, predict, history, rollback, export, profile, run, sweep, report):
     app.command()(command)
 
 

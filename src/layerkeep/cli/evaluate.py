@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from layerkeep.cli.options import DataDir, Device, Folder, InputColumn, JsonFlag, LabelColumn, LabelledData
 from layerkeep.cli.output import percent, print_json, print_line, print_table, print_warning
 from layerkeep.cli.progress import counting
-from layerkeep.cli.user_text import listing
 from layerkeep.experiments.devices import choose_device
+from layerkeep.user_text import listing
 
 if TYPE_CHECKING:
     from layerkeep.model_folder.evaluation import Evaluation

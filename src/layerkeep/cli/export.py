@@ -9,7 +9,7 @@ import typer
 
 from layerkeep.cli.options import Folder, JsonFlag
 from layerkeep.cli.output import print_json, print_line
-from layerkeep.cli.user_text import listing
+from layerkeep.user_text import listing
 
 
 def export(

@@ -12,10 +12,10 @@ import typer
 from layerkeep.cli.options import DataDir, Device, Folder, InputColumn, JsonFlag, LabelColumn, LabelledData
 from layerkeep.cli.output import nats, percent, print_json, print_line, print_warning, stderr
 from layerkeep.cli.progress import progress_bars
-from layerkeep.cli.user_text import listing, printable
 from layerkeep.model_folder.manifest import Version
 from layerkeep.model_folder.origin import Start
 from layerkeep.updates.settings import Settings
+from layerkeep.user_text import listing, printable
 
 _LAYERS_SHOWN = 3
 

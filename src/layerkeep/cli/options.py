@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
+import tomllib
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from layerkeep.errors import LayerkeepError
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The model folder.")]
 LabelledData = Annotated[
@@ -21,3 +24,23 @@ DataDir = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="The folder of data sets. Default: $LAYERKEEP_DATA, else download."),
 ]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key, as in seed=1. May be repeated."),
+]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to DIR/tensorboard.")]
+
+
+def parse_settings(texts: list[str] | None) -> dict[str, Any]:
+    return dict(map(_parse_setting, texts or []))
+
+
+def _parse_setting(text: str) -> tuple[str, Any]:
+    """The value is TOML, or else a bare string. No value removes the key."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise LayerkeepError(f"--set takes KEY=VALUE, as in training.lr=0.01, not {text!r}.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value or None

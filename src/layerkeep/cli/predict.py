@@ -13,9 +13,9 @@ from rich.cells import cell_len, set_cell_size
 
 from layerkeep.cli.options import Device, Folder, InputColumn, JsonFlag
 from layerkeep.cli.progress import counting
-from layerkeep.cli.user_text import printable, spreadsheet_cell
 from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.devices import choose_device
+from layerkeep.user_text import printable, spreadsheet_cell
 
 if TYPE_CHECKING:
     from layerkeep.model_folder.inference import Prediction

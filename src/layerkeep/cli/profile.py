@@ -15,6 +15,7 @@ from layerkeep.cli.output import print_json, stderr, stdout
 from layerkeep.curvature.hessian import DEFAULT_MEMORY_GIB
 from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.devices import choose_device
+from layerkeep.experiments.documents import write_json, writing_to
 from layerkeep.files import atomic_write
 
 _PICTURE_ENDINGS = (".png", ".svg", ".pdf")
@@ -41,6 +42,9 @@ def profile(
     samples: Annotated[int, typer.Option(help="Samples in each calibration batch.")] = 32,
     batches: Annotated[int, typer.Option(help="Calibration batches; several show the spread.")] = 3,
     seed: Annotated[int, typer.Option(help="Fixes the samples and any random weights.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save it as DIR/profile.json, for `layerkeep report`.")
+    ] = None,
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the profile: .png, .svg or .pdf.")
     ] = None,
@@ -94,6 +98,8 @@ def profile(
     # All that can be checked cheaply comes before the measurement, which may take long.
     for picture in filter(None, (plot, plot_coupling)):
         _check_picture(picture)
+    if out and out.exists() and not out.is_dir():
+        raise LayerkeepError(f"{out} is a file. Give --out a folder.")
     place = choose_device(device)
     saved = {other: _saved_eigenvalues(Path(other)) for other in compare or [] if other.endswith(".json")}
     coupling = coupling or ("all" if plot_coupling else None)
@@ -125,10 +131,15 @@ def profile(
             if analysis:
                 results["update"] = analysis
 
+    document = found.to_dict() | {key: result.to_dict() for key, result in results.items()}
     if as_json:
-        print_json(found.to_dict() | {key: result.to_dict() for key, result in results.items()})
+        print_json(document)
     else:
         stdout.print("\n\n".join(map(str, [*results.values(), found])), soft_wrap=True)
+    if out:
+        with writing_to(out, "it measures again"):
+            out.mkdir(parents=True, exist_ok=True)
+            write_json(out / "profile.json", document)
     _draw(found, plot, plot_coupling)
 
 

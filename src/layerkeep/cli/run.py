@@ -1,8 +1,5 @@
 """`layerkeep run`"""
 
-import hashlib
-import json
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,16 +7,15 @@ import typer
 from rich import box
 from rich.table import Table
 
-from layerkeep.cli.options import DataDir, Device, JsonFlag
+from layerkeep.cli.options import DataDir, Device, JsonFlag, Settings, TensorBoard, parse_settings
 from layerkeep.cli.output import percent, print_json, stderr, stdout
 from layerkeep.cli.progress import progress_bars
 from layerkeep.distributed import Ranks
-from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.experiment import Progress
 from layerkeep.experiments.metrics import Scores
 from layerkeep.experiments.processes import launched_group
 from layerkeep.experiments.recipe import Recipe
-from layerkeep.experiments.recipe_file import load_recipe
+from layerkeep.experiments.recipe_file import fingerprint, load_recipe
 from layerkeep.experiments.results import Results
 from layerkeep.experiments.runner import run_recipe
 
@@ -30,22 +26,18 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: one for this recipe under runs/."),
     ] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a recipe key, as in seed=1. May be repeated."
-        ),
-    ] = None,
+    settings: Settings = None,
     data_dir: DataDir = None,
     device: Device = "auto",
     workers: Annotated[
         int | None,
         typer.Option(min=0, metavar="N", help="Loader processes. Default: up to 8 with CUDA, else none."),
     ] = None,
+    tensorboard: TensorBoard = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Learn one task sequence. Repeat the command to resume a run that was stopped."""
-    recipe = load_recipe(recipe_path, dict(_parse_setting(text) for text in settings or []))
+    recipe = load_recipe(recipe_path, parse_settings(settings))
     folder = out or _default_folder(recipe_path, recipe)
     with launched_group(device) as own_device:
         options: dict[str, Any] = {
@@ -53,6 +45,7 @@ def run(
             "data_dir": data_dir,
             "device": own_device,
             "workers": workers,
+            "tensorboard": tensorboard,
         }
         if Ranks.current().rank > 0:
             run_recipe(recipe, **options)
@@ -72,22 +65,9 @@ def run(
     stderr.print(f"The run took {results.seconds.total:.0f} s and is saved in {folder}.")
 
 
-def _parse_setting(text: str) -> tuple[str, Any]:
-    """The value is TOML, or else a bare string. No value removes the key."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not key or not equals:
-        raise LayerkeepError(f"--set takes KEY=VALUE, as in training.lr=0.01, not {text!r}.")
-    try:
-        return key, tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key, value or None
-
-
 def _default_folder(path: Path, recipe: Recipe) -> Path:
     """The same recipe finds its folder again, and a changed one gets a new folder."""
-    # Without the defaults, a key added in a later release leaves the name as it is.
-    content = json.dumps(recipe.model_dump(exclude_defaults=True))
-    return Path("runs") / f"{path.stem}-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
+    return Path("runs") / f"{path.stem}-{fingerprint(recipe)[:8]}"
 
 
 def _print_matrix(scores: Scores) -> None:

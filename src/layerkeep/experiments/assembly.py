@@ -24,6 +24,7 @@ from layerkeep.methods.slca import Slca
 from layerkeep.methods.tuna import Tuna
 from layerkeep.models.backbones import Backbone, open_backbone, reset_final_norm
 from layerkeep.models.classifier import Classifier
+from layerkeep.models.resnets import resnet
 from layerkeep.models.small_networks import medium_cnn, mlp, small_cnn
 
 _BASELINES = {
@@ -114,6 +115,8 @@ def _small_network(recipe: Recipe, dataset: ImageDataset | ItemDataset, stream: 
     shape = dataset.input_shape if isinstance(dataset, ImageDataset) else (3, size, size)
     if isinstance(recipe.model, tables.Mlp):
         return mlp(shape, stream.head_sizes, recipe.model.hidden)
+    if isinstance(recipe.model, tables.ResNet):
+        return resnet(recipe.model.name, shape[0], stream.head_sizes, recipe.model.width)
     return (small_cnn if recipe.model.name == "small-cnn" else medium_cnn)(shape, stream.head_sizes)
 
 

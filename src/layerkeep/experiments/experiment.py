@@ -19,6 +19,7 @@ from layerkeep.experiments.assembly import assemble
 from layerkeep.experiments.devices import choose_device, derive_seed, keep_freed_memory, repeatable
 from layerkeep.experiments.metrics import Row
 from layerkeep.experiments.optimizers import build_optimizer, build_scheduler
+from layerkeep.experiments.profiling import check_profiling, profile_task
 from layerkeep.experiments.protection import (
     check_layers,
     consolidate_arguments,
@@ -70,6 +71,8 @@ class Experiment:
             self.keeper = lk.Keeper(self.model, **keeper_arguments(recipe.protection))
             check_layers(recipe.protection, self.model)
             _warn_of_new_classes(recipe)
+        if recipe.profile is not None:
+            check_profiling(recipe.profile, self.method)
         validation = Accuracies(sizes=[len(task.validation) for task in self.stream.tasks])
         self.history = History(
             test=Accuracies(sizes=[len(task.test) for task in self.stream.tasks]),
@@ -84,15 +87,19 @@ class Experiment:
         """The metrics over the tasks learned so far."""
         return self.history.results()
 
-    def advance(self) -> None:
-        """Learn the next task."""
+    def advance(self, consolidate: bool = True) -> None:
+        """Learn the next task. A last one need not be consolidated if the keeper is thrown away."""
         task = self.history.learned
         if task == 0 and self.stream.scenario == "domain":
             for accuracies, samples in self._splits():
                 accuracies.untrained = self._measure(samples, learned=0, tasks=len(samples))
+        if task == 0:
+            self._profile(task, learned=0)
         self.train(task)
-        self.consolidate(task)
+        if consolidate:
+            self.consolidate(task)
         self.evaluate(self.method.learned_after(task))
+        self._profile(task, self.history.learned)
 
     def train(self, task: int) -> None:
         """The method's steps on the task, and what it does after them."""
@@ -157,6 +164,14 @@ class Experiment:
 
         with self._protected(optimizer, task):
             self.engine.train(self.model, lesson, optimizer, scheduler, report)
+
+    def _profile(self, task: int, learned: int) -> None:
+        settings = self.recipe.profile
+        # Joint training learns several tasks at once.
+        reached = range(task + 1, learned + 1) if learned else [0]
+        if settings is not None and set(settings.after) & set(reached):
+            seed = derive_seed(self.recipe.seed, "profiling", learned)
+            self.history.profiles[learned] = profile_task(self.method, task, settings, seed)
 
     def _splits(self) -> Iterator[tuple[Accuracies, list[Samples]]]:
         yield self.history.test, [task.test for task in self.stream.tasks]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 import layerkeep as lk
@@ -21,6 +22,13 @@ def keeper_arguments(protection: Protection) -> dict[str, Any]:
 
 def consolidate_arguments(protection: Protection) -> dict[str, Any]:
     return protection.model_dump(exclude_none=True, include=_FOR_CONSOLIDATE)
+
+
+def check_arguments(protection: Protection) -> None:
+    """Have a Keeper judge all that does not depend on the model."""
+    with torch.device("meta"):
+        stand_in = nn.Linear(1, 1)
+    lk.Keeper(stand_in, **keeper_arguments(protection)).close()
 
 
 def check_layers(protection: Protection, model: nn.Module) -> None:

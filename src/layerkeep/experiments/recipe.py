@@ -96,6 +96,11 @@ class Mlp(Section):
     hidden: Annotated[list[Count], Field(min_length=1)] = [400, 400]
 
 
+class ResNet(Section):
+    name: Literal["resnet18", "resnet50"]
+    width: Count = 64
+
+
 class Pretrained(Section):
     name: Literal["pretrained"]
     source: Annotated[str, Field(min_length=1)]
@@ -220,15 +225,27 @@ class Protection(Section):
         return self
 
 
+class Profiling(Section):
+    """When to measure the layer profile, and the arguments of `profile`."""
+
+    after: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] = [1]
+    layers: str | dict[str, list[str]] = "block"
+    samples: Count = 128
+    batches: Count = 1
+    coupling: Literal["adjacent", "all"] | None = None
+    proxies: bool = False
+
+
 class Recipe(Section):
     seed: Annotated[int, Field(ge=0)] = 0
     data: Data
-    model: Annotated[Cnn | Mlp | Pretrained, Field(discriminator="name")]
+    model: Annotated[Cnn | Mlp | ResNet | Pretrained, Field(discriminator="name")]
     training: Training | None = None
     method: Annotated[Baseline | Replay | Slca | Tuna, Field(discriminator="name")] = Baseline(
         name="finetune"
     )
     protection: Protection | None = None
+    profile: Profiling | None = None
 
     @property
     def encodes_inputs(self) -> bool:

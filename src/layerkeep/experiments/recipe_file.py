@@ -1,12 +1,14 @@
 """Reading a recipe and changing its keys, with errors in the recipe's own words."""
 
 import copy
+import hashlib
+import json
 import os
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -14,6 +16,7 @@ from pydantic_core import ErrorDetails
 from layerkeep.errors import LayerkeepError, unknown_choice
 from layerkeep.experiments.recipe import Recipe, Section
 
+_Table = TypeVar("_Table", bound=Section)
 _KEYS = {
     key
     for base in Section.__subclasses__()
@@ -24,25 +27,42 @@ _KEYS = {
 
 def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read a TOML recipe. `overrides` maps dotted keys to values; None removes a key or a table."""
+    tables = overridden(read_tables(path), overrides or {})
+    if "sweep" in tables:
+        raise LayerkeepError(
+            f"{path} has a [sweep] table. Use `layerkeep sweep`, or run the rest alone with --set sweep="
+        )
+    return parse_recipe(tables, f"The recipe {path}")
+
+
+def read_tables(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise LayerkeepError(
             f"Cannot read the recipe {path}: {error.strerror}. Give the path of a TOML file."
         ) from error
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise LayerkeepError(f"{path} is not valid TOML in UTF-8: {error}.") from error
-    return parse_recipe(_overridden(tables, overrides or {}), f"The recipe {path}")
+
+
+def fingerprint(recipe: Recipe) -> str:
+    # Without the defaults, a key added in a later release leaves it as it is.
+    return hashlib.sha256(json.dumps(recipe.model_dump(exclude_defaults=True)).encode()).hexdigest()
 
 
 def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
     """A validated copy of `recipe` with other values, as in `{"seed": 1, "protection.strength": 30}`."""
-    return parse_recipe(_overridden(recipe.model_dump(exclude_none=True), overrides))
+    return parse_recipe(overridden(recipe.model_dump(exclude_none=True), overrides))
 
 
 def parse_recipe(tables: Mapping[str, Any], subject: str = "The recipe") -> Recipe:
+    return parse_table(Recipe, tables, subject)
+
+
+def parse_table(kind: type[_Table], tables: Mapping[str, Any], subject: str) -> _Table:
     try:
-        return Recipe.model_validate(dict(tables))
+        return kind.model_validate(dict(tables))
     except ValidationError as error:
         problems = "".join(f"\n  {_describe(details, tables)}" for details in error.errors())
         raise LayerkeepError(f"{subject} is not valid:{problems}") from None
@@ -62,7 +82,7 @@ def _differences(first: Any, second: Any, key: str) -> dict[str, tuple[Any, Any]
     return found
 
 
-def _overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def overridden(tables: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     tables = copy.deepcopy(tables)
     for key, value in overrides.items():
         *parents, name = key.split(".")

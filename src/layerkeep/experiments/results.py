@@ -6,6 +6,9 @@ from pydantic import BaseModel, Field
 
 from layerkeep.experiments.metrics import Row, Scores, score
 
+Profiles = dict[int, dict[str, Any]]
+"""What `Profile.to_dict` gave, by the number of tasks learned then."""
+
 
 class Seconds(BaseModel):
     """Wall-clock time, summed over the tasks. `training` includes the protection of each step."""
@@ -25,10 +28,11 @@ class Results(BaseModel, frozen=True):
     test: Scores
     validation: Scores | None
     seconds: Seconds
+    profiles: Profiles = {}
 
     def document(self) -> dict[str, Any]:
         """The content of results.json, with the test metrics at the top level."""
-        return self.test.model_dump() | self.model_dump(exclude={"test"})
+        return self.test.model_dump() | self.model_dump(mode="json", exclude={"test"})
 
 
 class Accuracies(BaseModel):
@@ -46,6 +50,7 @@ class History(BaseModel):
     test: Accuracies
     validation: Accuracies | None
     seconds: Seconds = Field(default_factory=Seconds)
+    profiles: Profiles = {}
 
     @property
     def learned(self) -> int:
@@ -54,4 +59,5 @@ class History(BaseModel):
 
     def results(self) -> Results:
         validation = self.validation.scores() if self.validation else None
-        return Results(test=self.test.scores(), validation=validation, seconds=self.seconds.model_copy())
+        seconds, profiles = self.seconds.model_copy(), dict(self.profiles)
+        return Results(test=self.test.scores(), validation=validation, seconds=seconds, profiles=profiles)

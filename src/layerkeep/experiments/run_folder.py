@@ -5,30 +5,27 @@ any moment therefore leaves the last finished task whole.
 """
 
 import contextlib
-import json
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
-from safetensors import SafetensorError
+from pydantic import BaseModel
 from safetensors.torch import load_file, load_model, save_file, save_model
 
 import layerkeep as lk
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.experiments.documents import locked_folder, read_document, write_json, writing_to
 from layerkeep.experiments.experiment import Experiment
+from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.recipe_file import differences, parse_recipe
 from layerkeep.experiments.results import History
 from layerkeep.files import atomic_write, sha256_of
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
 _UNFINISHED_WRITES = (
     ".run.json.*.tmp",
     ".progress.json.*.tmp",
@@ -61,27 +58,15 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the folder for one writer. The system releases the lock when its process dies."""
-        # FileLock and the clean-up would both leave marks in a folder that is not ours.
-        self._refuse_other_content()
-        lock = FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise LayerkeepError(
-                f"Another process is writing to {self.path}. Wait for it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise LayerkeepError(
-                f"Cannot use {self.path} as a run folder: {error.strerror}. Choose another with --out."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return locked_folder(self.path, "run", "run.json")
+
+    def stored(self) -> tuple[Recipe, History]:
+        """The recipe, and the history as far as it has come."""
+        recipe = parse_recipe(self._read("run.json", _Manifest).recipe, f"The recipe in {self.path}")
+        if not (self.path / "progress.json").exists():
+            raise LayerkeepError(f"The run in {self.path} has not finished a task yet. Wait, or resume it.")
+        return recipe, self._read("progress.json", _Checkpoint).history
 
     def start_or_resume(self, experiment: Experiment) -> None:
         """Record a new run, or bring `experiment` to the last finished task of the one that is here."""
@@ -90,7 +75,7 @@ class RunFolder:
             recipe=experiment.recipe.model_dump(),
             data_checksum=experiment.dataset.checksum(),
             backbone_checksum=experiment.backbone_checksum,
-            environment=_environment(experiment),
+            environment=environment_of(experiment),
         )
         stored = self._read("run.json", _Manifest) if (self.path / "run.json").exists() else None
         # A run that failed in its first task has nothing to lose, so the mended recipe may take its place.
@@ -161,15 +146,6 @@ class RunFolder:
         for path in (*superseded, *self._unfinished_writes()):
             path.unlink(missing_ok=True)
 
-    def _refuse_other_content(self) -> None:
-        if not self.path.is_dir():
-            return
-        content = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
-        if content and "run.json" not in content:
-            raise LayerkeepError(
-                f"{self.path} holds {min(content)} and is not a run folder. Give --out a new or empty folder."
-            )
-
     def _refuse_other_run(self, stored: _Manifest, wanted: _Manifest) -> None:
         subject = f"The recipe in {self.path / 'run.json'}"
         # Parsing fills in the keys that were added since the folder was written.
@@ -191,38 +167,16 @@ class RunFolder:
             )
 
     def _read(self, name: str, schema: type[_Document]) -> _Document:
-        path = self.path / name
-        try:
-            document = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise LayerkeepError(f"Cannot read {path} ({error}). {_START_OVER}") from error
-        version = document.get("format_version") if isinstance(document, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise LayerkeepError(
-                f"{self.path} has format version {version}, and this layerkeep reads up to "
-                f"{FORMAT_VERSION}. Upgrade layerkeep."
-            )
-        try:
-            return schema.model_validate(document)
-        except ValidationError as error:
-            raise LayerkeepError(f"{path} is damaged, or not from layerkeep. {_START_OVER}") from error
+        return read_document(self.path / name, schema, FORMAT_VERSION, _START_OVER)
 
     def _write_json(self, name: str, document: dict[str, Any]) -> None:
-        with atomic_write(self.path / name) as temporary:
-            temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        write_json(self.path / name, document)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise LayerkeepError(
-                f"Cannot write to {self.path} ({error}). Make room or allow writing there, then repeat "
-                "the command: it resumes at the last saved task."
-            ) from error
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return writing_to(self.path, "it resumes at the last saved task")
 
 
-def _environment(experiment: Experiment) -> dict[str, str | int]:
+def environment_of(experiment: Experiment) -> dict[str, str | int]:
     extras = ("torchvision", "timm", "transformers") if experiment.recipe.encodes_inputs else ()
     packages = ("layerkeep", "torch", "numpy", *filter(sys.modules.__contains__, extras))
     return {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from layerkeep.distributed import Ranks
+from layerkeep.experiments.board import Board, require_tensorboard
 from layerkeep.experiments.experiment import Experiment, Progress
 from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.results import Results
@@ -23,8 +24,11 @@ def run_recipe(
     device: str = "auto",
     workers: int | None = None,
     progress: Callable[[Progress], None] = lambda _: None,
+    tensorboard: bool = False,
 ) -> Results:
     """Learn the recipe's tasks. With `out`, each is saved there, and a run found there is resumed."""
+    if tensorboard:
+        require_tensorboard()
     # Built first, so that a mistake in the recipe or the data leaves no folder behind.
     with Ranks.current().together():
         experiment = Experiment(recipe, data_dir=data_dir, device=device, workers=workers, progress=progress)
@@ -33,20 +37,24 @@ def run_recipe(
             while not experiment.finished:
                 experiment.advance()
         else:
-            _run_in_folder(experiment, RunFolder(Path(out)))
+            _run_in_folder(experiment, RunFolder(Path(out)), tensorboard)
     return experiment.results()
 
 
-def _run_in_folder(experiment: Experiment, folder: RunFolder) -> None:
+def _run_in_folder(experiment: Experiment, folder: RunFolder, tensorboard: bool) -> None:
     """The first rank writes. The others only read the folder, and only to resume."""
     ranks = experiment.engine.ranks
     writes = ranks.rank == 0
+    board = None
     with contextlib.ExitStack() as stack:
         with ranks.together():
             if writes:
                 stack.enter_context(folder.locked())
                 folder.start_or_resume(experiment)
                 _say_where_it_stands(experiment, folder)
+                if tensorboard:
+                    board = stack.enter_context(contextlib.closing(Board(folder.path / "tensorboard")))
+                    board.follow(experiment)
         is_resumed = ranks.gather(experiment.history.learned)[0] > 0
         with ranks.together():
             if is_resumed and not writes:
@@ -56,6 +64,8 @@ def _run_in_folder(experiment: Experiment, folder: RunFolder) -> None:
             with ranks.together():
                 if writes:
                     folder.save_task(experiment)
+                if board:
+                    board.add_tasks(experiment.history)
         if writes:
             folder.save_results(experiment)
 

@@ -1,4 +1,4 @@
-"""Results as pictures."""
+"""Results as pictures, tables and pages."""
 
 from layerkeep.reports.profile_plots import plot_coupling, plot_profile
 

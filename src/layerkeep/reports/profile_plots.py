@@ -1,11 +1,14 @@
 """A profile and its coupling as Matplotlib figures. They need no display: call `savefig` on them."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from matplotlib.figure import Figure
 
 from layerkeep.curvature.layer_profile import Profile
 from layerkeep.curvature.text_table import number
 from layerkeep.errors import LayerkeepError
+from layerkeep.reports.drawing import legend, literal, name_ticks, panels, style
 
 _MOST_LAYERS_WITH_NUMBERS = 18
 
@@ -21,22 +24,36 @@ def plot_profile(profile: Profile) -> Figure:
         by_batch = np.array([_positive(found) for found in profile.batches])
         label = f"range over {len(by_batch)} batches"
         axes.fill_between(places, np.fmin.reduce(by_batch), np.fmax.reduce(by_batch), alpha=0.25, label=label)
-    for label, values, style in (
+    for label, values, line in (
         ("trace / width", profile.mean_trace, "s--"),
         ("mean diagonal Fisher", profile.mean_fisher, "^:"),
     ):
         if values:
-            axes.plot(places, _positive(values), style, label=label)
+            axes.plot(places, _positive(values), line, label=label)
     if len(profile.excluded) < len(names):
         axes.set_yscale("log")
     labels = [
         name + " (s ≤ 0)" * (name in profile.excluded) + " (not converged)" * (name in profile.unconverged)
         for name in names
     ]
-    axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor")
+    name_ticks(axes, labels)
     axes.set(ylabel="curvature", title=f"Layer profile, κ = {number(profile.kappa)}")
     axes.grid(alpha=0.3)
     axes.legend()
+    return figure
+
+
+def plot_profiles(profiles: Mapping[str, Profile]) -> Figure:
+    """Several profiles of one model, layer by layer. Each task's own head takes the last place."""
+    figure, (axes,) = panels(height=4.5)
+    entries = [
+        (axes.plot(_positive(profile.eigenvalues), **style(index))[0], f"{name}: κ = {number(profile.kappa)}")
+        for index, (name, profile) in enumerate(profiles.items())
+    ]
+    longest = max((list(profile.eigenvalues) for profile in profiles.values()), key=len)
+    name_ticks(axes, ["head" if name.startswith("heads") else name for name in longest])
+    axes.set(yscale="log", ylabel="top eigenvalue s")
+    legend(figure, entries)
     return figure
 
 
@@ -59,8 +76,8 @@ def plot_coupling(profile: Profile) -> Figure:
             axes.text(
                 column, row, f"{matrix[row, column]:.2f}", ha="center", va="center", size=7, color=colour
             )
-    axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
-    axes.set_yticks(range(len(names)), names)
+    name_ticks(axes, names)
+    axes.set_yticks(range(len(names)), map(literal, names))
     axes.set_title(f"Coupling between layers, κ_eff = {number(profile.kappa_eff)}")
     return figure
 

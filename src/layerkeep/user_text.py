@@ -1,4 +1,4 @@
-"""Text from users' files, made harmless to a terminal and to a spreadsheet."""
+"""Text from users' files, made harmless to a terminal, a spreadsheet and a file system."""
 
 import re
 
@@ -23,3 +23,9 @@ def spreadsheet_cell(text: str) -> str:
 def listing(names: list[str], most: int = 8) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return printable(", ".join(names[:most]) + rest)
+
+
+def file_name(text: str, most: int = 80) -> str:
+    """ASCII letters, digits and decimal points, with hyphens between them."""
+    spelled = text.lower().replace("α", "alpha").replace("β", "beta")
+    return "-".join(re.findall(r"[a-z0-9]+(?:(?<=\d)\.\d+)?", spelled))[:most]

@@ -1,6 +1,6 @@
 import pytest
 
-from layerkeep.cli.user_text import printable, spreadsheet_cell
+from layerkeep.user_text import printable, spreadsheet_cell
 
 
 @pytest.mark.parametrize(

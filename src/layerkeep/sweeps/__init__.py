@@ -1,0 +1,1 @@
+"""Many runs of one recipe: planning them, running them side by side, and comparing them fairly."""

@@ -1,0 +1,116 @@
+"""From a plan to the records of its runs: what is left to do, and doing it."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from layerkeep.sweeps.dask_pool import DaskPool
+from layerkeep.sweeps.folder import SweepFolder
+from layerkeep.sweeps.jobs import Conditions, Job, Outcome, Record, first_task_of
+from layerkeep.sweeps.local_pool import LocalPool
+from layerkeep.sweeps.plan import Plan
+from layerkeep.sweeps.sweep_file import run_name
+
+Ended = Callable[[Job, Record], None]
+
+
+class Pool(Protocol):
+    def submit(self, job: Job) -> None: ...
+
+    def next_ended(self) -> tuple[Job, Outcome]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Work:
+    """`reused` are the runs that only another folder has."""
+
+    reused: dict[str, Record]
+    first_tasks: list[Job]
+    runs: list[Job]
+
+
+def work_left(plan: Plan, folder: SweepFolder, others: Sequence[SweepFolder] = ()) -> Work:
+    """It only reads. A failed run is tried again, but a diverged one would only diverge again."""
+    for each in [folder] * folder.exists + list(others):
+        each.plan()  # refuses a newer format
+    own = _settled(folder, plan)
+    reused = {name: record for other in others for name, record in _settled(other, plan).items()}
+    # Seed by seed, so that a sweep cut short has seen all of its grid.
+    names = dict.fromkeys(setting.runs[seed] for seed in range(len(plan.seeds)) for setting in plan.settings)
+    firsts = {name: first_task_of(plan.recipes[name]) for name in names if name not in own | reused}
+    sharing = defaultdict(list)
+    for name, first in firsts.items():
+        if first is not None:
+            sharing[run_name(first)].append((name, first))
+    first_tasks: list[Job] = []
+    starts: dict[str, str] = {}
+    for start, group in sharing.items():
+        is_stored = _first_task([folder, *others], start) is not None
+        if is_stored or len(group) > 1:
+            starts |= {name: start for name, _ in group}
+            first_tasks += [Job(start, group[0][1], only_first=True)] * (not is_stored)
+    runs = [Job(name, plan.recipes[name], start=starts.get(name)) for name in firsts]
+    return Work({name: record for name, record in reused.items() if name not in own}, first_tasks, runs)
+
+
+def run_sweep(
+    plan: Plan,
+    folder: SweepFolder,
+    conditions: Conditions,
+    *,
+    others: Sequence[SweepFolder] = (),
+    processes: int | None = None,
+    scheduler: str | None = None,
+    started: Callable[[Work], None] = lambda _: None,
+    ended: Ended = lambda _job, _record: None,
+) -> dict[str, Record]:
+    """Each record is saved as it comes, so a sweep that is killed loses only the runs under way."""
+    first_task = functools.partial(_first_task, [folder, *others])
+    # Opened first, so that a wrong device or address leaves no folder behind.
+    pool: Pool = (
+        DaskPool(conditions, first_task, scheduler)
+        if scheduler
+        else LocalPool(conditions, first_task, processes)
+    )
+    with contextlib.closing(pool), folder.locked():
+        work = work_left(plan, folder, others)
+        folder.save_plan(plan)
+        for name, record in work.reused.items():
+            folder.save(Job(name, plan.recipes[name]), Outcome(record))
+        started(work)
+        _do(work, pool, folder, ended)
+        return folder.records(plan)
+
+
+def _do(work: Work, pool: Pool, folder: SweepFolder, ended: Ended) -> None:
+    awaited = {job.name for job in work.first_tasks}
+    ready = work.first_tasks + [job for job in work.runs if job.start not in awaited]
+    for job in ready:
+        pool.submit(job)
+    under_way = len(ready)
+    while under_way:
+        job, outcome = pool.next_ended()
+        under_way -= 1
+        folder.save(job, outcome)
+        ended(job, outcome.record)
+        for run in (run for run in work.runs if job.only_first and run.start == job.name):
+            if outcome.record.status == "finished":
+                pool.submit(run)
+                under_way += 1
+            else:
+                record = Record(status=outcome.record.status, message=outcome.record.message)
+                folder.save(run, Outcome(record))
+                ended(run, record)
+
+
+def _settled(folder: SweepFolder, plan: Plan) -> dict[str, Record]:
+    return {name: record for name, record in folder.records(plan).items() if record.status != "failed"}
+
+
+def _first_task(folders: Sequence[SweepFolder], name: str) -> Outcome | None:
+    return next(filter(None, (folder.first_task(name) for folder in folders)), None)
