@@ -70,9 +70,8 @@ def main():
         print(f"{name}, strength {strength}: accuracy {spread(accuracies[name])}, {spread(seconds[name])} s")
     print_leads("layerkeep", accuracies["layerkeep"], {"avalanche": accuracies["avalanche"]})
     ratios = [theirs / ours for ours, theirs in zip(*seconds.values(), strict=True)]
-    print(
-        f"Avalanche takes {statistics.geometric_mean(ratios):.2f} times as long: {min(ratios):.2f} to {max(ratios):.2f}"
-    )
+    print(f"Avalanche takes {statistics.geometric_mean(ratios):.2f} times as long.")
+    print("By seed:", *(f"{ratio:.2f}" for ratio in ratios))
     if given.channels_last:
         found = run("avalanche", SEEDS[-1], strengths["avalanche"], ["--channels-last"])
         print(f"With channels last, {found['cpu_seconds'] / seconds['layerkeep'][-1]:.2f} times as long")

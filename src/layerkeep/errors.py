@@ -8,6 +8,10 @@ class LayerkeepError(ValueError):
     """A mistake in what layerkeep was given. The message names the cause and the remedy."""
 
 
+class NotFiniteError(LayerkeepError):
+    """A model's output or a derivative of its loss is NaN or infinite."""
+
+
 class LayerkeepWarning(UserWarning):
     """The call went through, but its result may not be what was meant."""
 

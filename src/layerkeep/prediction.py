@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerkeep import noise
-from layerkeep.errors import LayerkeepError
+from layerkeep.errors import LayerkeepError, NotFiniteError
 from layerkeep.likelihoods import FAMILIES, Family, Uniforms
 
 IGNORED_LABEL = -100
@@ -192,7 +192,7 @@ def _shape_mismatch(outputs: Tensor, targets: Tensor, likelihood: str) -> Layerk
 
 def _refuse_non_finite(values: Tensor, what: str) -> None:
     if not values.isfinite().all():
-        raise LayerkeepError(
+        raise NotFiniteError(
             f"A sample's {what} is NaN or infinite. Remove or repair that sample, and check that the "
             "model's weights are finite."
         )

@@ -15,7 +15,9 @@ def scalars(folder, tag):
 
 def test_a_dry_run_counts_the_work_and_writes_nothing(layerkeep, tmp_path):
     found = json.loads(layerkeep("sweep", write_sweep(tmp_path), "--dry-run", "--json").out)
-    assert [found[key] for key in ("settings", "runs", "runs_to_train", "first_tasks_to_train")] == [
+    assert [
+        found[key] for key in ("setting_count", "run_count", "runs_to_train", "first_tasks_to_train")
+    ] == [
         3,
         6,
         6,
@@ -32,7 +34,9 @@ def test_a_sweep_gives_its_verdict_its_report_and_its_boards(layerkeep, tmp_path
     assert document["runs"]["finished"] == 6 and Path(document["report"]) == Path("runs/tiny/report.html")
     assert "0 to train" in layerkeep("sweep", recipe, "--dry-run").out
 
+    Path(document["report"]).write_text("mine")
     again = layerkeep("sweep", recipe, "--tensorboard")
+    assert again.status == 0 and "would be lost" in again.err
     assert document["verdict"][0] in again.out and "[1/6]" not in again.err
     (board,) = Path("runs/tiny/tensorboard").glob("plain-seed-1-*")
     accuracy = document["cases"][0]["arms"][0]["chosen"]["test"]["average_accuracy"]["values"][1]

@@ -24,7 +24,9 @@ def test_a_profile_is_of_the_task_just_learned_and_covers_a_frozen_backbone():
     )
     ((learned, profile),) = experiment.results().profiles.items()
     assert (learned, list(profile["eigenvalues"])) == (2, ["backbone", "heads.1"])
-    assert profile["eigenvalues"]["heads.1"] == pytest.approx(torch.linalg.eigvalsh(hessian)[-1], rel=0.01)
+    assert profile["eigenvalues"]["heads.1"] == pytest.approx(
+        torch.linalg.eigvalsh(hessian)[-1].item(), rel=0.01
+    )
 
 
 def test_profiles_change_no_result_and_survive_a_resume(tmp_path):
@@ -49,3 +51,9 @@ def test_joint_training_is_profiled_at_its_end():
 def test_a_mistake_is_met_before_training(table, message):
     with pytest.raises(lk.LayerkeepError, match=message):
         Experiment(tiny_recipe({"profile": table}), device="cpu")
+
+
+def test_a_task_of_one_class_is_left_out():
+    recipe = class_recipe({"data.increment": 1, "profile": {"after": [1, 2], "samples": 8}})
+    with pytest.warns(lk.LayerkeepWarning, match="Task 1 has one class"):
+        assert list(run_recipe(recipe, device="cpu").profiles) == [2]

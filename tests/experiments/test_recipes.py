@@ -116,6 +116,7 @@ def test_the_cifar_recipes_differ_only_in_the_method(name):
 
 def test_every_key_is_documented():
     page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
-    sections = [each for base in Section.__subclasses__() for each in (base, *base.__subclasses__())]
+    bases = [base for base in Section.__subclasses__() if base.__module__ == Section.__module__]
+    sections = [each for base in bases for each in (base, *base.__subclasses__())]
     keys = {key for section in sections for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"`\[?{key}\]?`|\b{key} = ", page)} == set()

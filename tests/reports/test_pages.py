@@ -56,7 +56,7 @@ def test_a_sweeps_page_is_whole_in_order_and_harmless(tmp_path):
     assert (
         not page.tags & {"script", "link"} and NASTY.replace("\x1b", "\\x1b") in text and "\x1b" not in text
     )
-    order = ["no clear difference", "Comparison", "Accuracy matrix", "Curves over strength", "Curves over α"]
+    order = ["untested", "Comparison", "Accuracy matrix", "Curves over strength", "Curves over α"]
     places = [text.index(heading) for heading in [*order, "New accuracy against forgetting"]]
     assert places == sorted(places)
     pictures = [file.read_bytes() for file in files if file.suffix == ".png"]

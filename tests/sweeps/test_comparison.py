@@ -72,7 +72,7 @@ def test_noise_is_no_clear_difference(tmp_path):
 def test_one_seed_never_shows_a_difference(tmp_path):
     plan = plan_of(tmp_path, TWO_ARMS, {"sweep.seeds": [0]})
     (verdict,) = summary_of(plan, lambda recipe: (0.5, 0.9 if recipe.protection else 0.1)).verdict
-    assert "no clear difference" in verdict and "one seed" in verdict
+    assert "untested" in verdict and "one seed" in verdict
 
 
 def test_among_many_equal_arms_few_sweeps_find_a_difference(tmp_path):
@@ -112,6 +112,12 @@ def test_each_grid_of_an_arm_has_its_own_edges(tmp_path):
     assert [(edge.key, edge.side) for edge in summary.cases[0].arms[0].edges] == [
         ("protection.strength", "highest")
     ]
+
+
+def test_a_grid_that_another_continues_has_no_edge_there(tmp_path):
+    grids = "".join(f"[[sweep.arms.a]]\nprotection.strength = {values}\n" for values in ([1, 2], [3, 4]))
+    summary = summary_of(plan_of(tmp_path, grids), lambda each: (0.9 if strength(each) == 2 else 0.5, 0.5))
+    assert summary.warnings == []
 
 
 @pytest.mark.parametrize("status", ["diverged", "failed", None])

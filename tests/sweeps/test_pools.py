@@ -5,19 +5,29 @@ import os
 import signal
 import socket
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import dask
 import distributed
 import pytest
+from tiny_recipes import tiny_recipe
 from tiny_sweeps import EWC, PoolInThisProcess, histories, plan_of
 
 import layerkeep as lk
-from layerkeep.sweeps import local_pool
+from layerkeep.sweeps import dask_pool, local_pool
 from layerkeep.sweeps.folder import SweepFolder
-from layerkeep.sweeps.jobs import Conditions, Job
+from layerkeep.sweeps.jobs import Conditions, Job, Outcome, Record
 from layerkeep.sweeps.runner import run_sweep
 
 CPU = Conditions(device="cpu")
+ON_LOOPBACK = {
+    "host": "127.0.0.1",
+    "threads_per_worker": 1,
+    "dashboard_address": None,
+    "worker_dashboard_address": None,
+    "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +83,18 @@ def test_a_cluster_gives_the_same_results_with_a_worker_killed_and_no_shared_dis
     for name in ("workers", "client"):
         (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / "workers")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path / "dask")}
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    # By default, Dask calls a dead worker for half a minute before it turns to another.
-    impatient = dask.config.set({"distributed.comm.timeouts.connect": "3s"})
-    with impatient, distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+    impatient = dask.config.set(
+        {
+            # Or Dask would call a dead worker for half a minute before it turns to another.
+            "distributed.comm.timeouts.connect": "3s",
+            "distributed.worker.profile.enabled": False,
+            "distributed.nanny.pre-spawn-environ": {"OMP_NUM_THREADS": 1},
+        }
+    )
+    with (
+        impatient,
+        distributed.LocalCluster(n_workers=2, local_directory=tmp_path / "dask", **ON_LOOPBACK) as cluster,
+    ):
         monkeypatch.chdir(tmp_path / "client")
 
         def kill_a_busy_worker():
@@ -94,6 +111,27 @@ def test_a_cluster_gives_the_same_results_with_a_worker_killed_and_no_shared_dis
         records = run_sweep(plan, folder, CPU, scheduler=cluster.scheduler_address, ended=ended)
     assert killed == [True] and histories(records) == expected
     assert list((tmp_path / "workers").iterdir()) == []
+
+
+def test_a_job_that_dask_blames_for_anothers_deaths_gets_a_try_alone(monkeypatch):
+    tries = Counter()
+
+    def blamed(job, _conditions, _start):
+        tries[job.name] += 1
+        if job.name == "killer" or tries[job.name] == 1:
+            raise distributed.KilledWorker(job.name, SimpleNamespace(address="worker"), 3)
+        return Outcome(Record(status="diverged"))
+
+    # Dask copies a function, and the count has to stay one.
+    monkeypatch.setattr(dask_pool, "_blamed", blamed, raising=False)
+    monkeypatch.setattr(dask_pool, "work", lambda *arguments: dask_pool._blamed(*arguments))
+    with distributed.LocalCluster(n_workers=1, processes=False, protocol="tcp", **ON_LOOPBACK) as cluster:
+        pool = dask_pool.DaskPool(CPU, lambda _: None, cluster.scheduler_address)
+        for name in ("killer", "innocent"):
+            pool.submit(Job(name, tiny_recipe()))
+        ended = {job.name: outcome.record.status for job, outcome in (pool.next_ended(), pool.next_ended())}
+        pool.close()
+    assert ended == {"killer": "failed", "innocent": "diverged"} and tries == {"killer": 2, "innocent": 2}
 
 
 def test_a_scheduler_that_is_not_there_is_named(plan, tmp_path):

@@ -77,9 +77,10 @@ def test_an_importance_that_watches_the_first_task_shares_none(importance):
     assert first_task_of(tiny_recipe({"protection.importance": importance})) is None
 
 
-def test_a_first_task_from_other_data_is_not_used(trained):
+@pytest.mark.parametrize("change", [{"data_checksum": "other"}, {"environment": {"device": "cuda:0"}}])
+def test_a_first_task_from_other_data_or_arithmetic_is_not_used(trained, change):
     first = work(Job("first", tiny_recipe(), only_first=True), CPU, None)
-    stale = Outcome(first.record.model_copy(update={"data_checksum": "other"}), first.tensors)
+    stale = Outcome(first.record.model_copy(update=change), first.tensors)
     assert work(Job("run", tiny_recipe()), CPU, stale).record.status == "finished"
     assert trained.count((0, 0)) == 2
 
@@ -134,6 +135,28 @@ def test_diverged_and_failed_runs_are_shown_and_only_the_failed_are_tried_again(
     assert summary.counts == {"finished": 1, "diverged": 2, "failed": 1, "pending": 0}
     assert any("Unknown layer 'nowhere'" in warning for warning in summary.warnings)
     assert [job.recipe.protection.schedule.name for job in work_left(plan, folder).runs] == ["explicit"]
+
+
+def test_weights_that_overflow_only_in_consolidation_have_diverged():
+    recipe = tiny_recipe({"training.lr": 1e25, "training.steps": 1, "protection.importance": "fisher"})
+    record = work(Job("run", recipe), CPU, None).record
+    assert record.status == "diverged" and "outputs overflow" in record.message
+
+
+def test_an_unrelated_sweep_in_the_folder_is_warned_of_and_its_runs_are_kept(tmp_path):
+    folder = SweepFolder(shutil.copytree(STORED, tmp_path / "stored"))
+    with pytest.warns(lk.LayerkeepWarning, match="shares no run"):
+        run_sweep(plan_of(tmp_path, "[sweep]", {"seed": 9}), folder, CPU)
+    assert len(folder.records(plan_of(tmp_path))) == 6
+
+
+@pytest.mark.parametrize(("file", "change"), [("sweep.json", {"seeds": [0]}), ("runs/*", {"history": None})])
+def test_a_damaged_file_is_named(tmp_path, file, change):
+    folder = SweepFolder(shutil.copytree(STORED, tmp_path / "stored"))
+    path = next(folder.path.glob(file))
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(lk.LayerkeepError, match=f"{path.name} is damaged"):
+        folder.records(folder.plan())
 
 
 def test_any_exception_only_fails_its_run(monkeypatch):

@@ -122,6 +122,21 @@ def test_cases_repeat_the_arms_and_equal_recipes_are_one_run(tmp_path):
         ("[sweep.grid]\nprotection.importance = ['fisher', 'fischer']", "Did you mean 'fisher'?"),
         ("[sweep.grid]\ndata.validation = 0\ntraining.lr = [0.1, 0.2]", "no validation data"),
         ("[sweep.grid]\ndata.validation = [0.1, 0.2]", "different validation data"),
+        ("[sweep.grid]\ndata.train_per_class = [10, 100]", "different validation data"),
+        ("[sweep.arms.a]\n[sweep.arms.b]\ndata.tasks = 2", "different test data"),
+        (
+            "[sweep.grid]\nmodel.hidden = [[2]]\n[sweep.arms.a]\nmodel.name = 'small-cnn'",
+            "No arm has a place",
+        ),
+        ("[sweep.cases.a]\ntraining.lr = 1\n[sweep.grid]\ntraining.lr = [2]", "training.lr would be lost"),
+        (
+            "[sweep.cases.a]\nprotection = ''\n[sweep.grid]\nprotection.strength = 2",
+            "protection would be lost",
+        ),
+        (
+            "[sweep.cases.a]\nmodel.hidden = [2]\n[sweep.grid]\nmodel.name = 'resnet18'",
+            "hidden would be lost",
+        ),
         (
             f"[sweep.grid]\ntraining.steps = {[*range(1, 400)]}\ndata.tasks = {[*range(1, 400)]}",
             "over 100,000",
@@ -134,10 +149,28 @@ def test_a_mistake_is_named_before_any_training(tmp_path, tables, message):
         plan_of(tmp_path, tables)
 
 
-@pytest.mark.parametrize("key", ["protection.strength", "seed"])
-def test_a_change_that_the_sweep_would_undo_is_refused(tmp_path, key):
+@pytest.mark.parametrize(("key", "value"), [("protection.strength", 3), ("seed", 0), ("protection", None)])
+def test_a_change_that_the_sweep_would_undo_is_refused(tmp_path, key, value):
     with pytest.raises(lk.LayerkeepError, match=f"--set {key} would be lost"):
-        plan_of(tmp_path, overrides={key: 3})
+        plan_of(tmp_path, overrides={key: value})
+
+
+def test_a_change_holds_wherever_its_table_is_kept(tmp_path):
+    plan = plan_of(tmp_path, overrides={"protection.samples": 5})
+    assert [each.protection and each.protection.samples for each in recipes(plan)] == [None, 5, 5]
+
+
+def test_an_arm_that_names_a_kind_takes_the_shared_keys_of_that_kind(tmp_path):
+    arms = "".join(
+        f"[sweep.arms.{name}]\nprotection.schedule.name = '{name}'\n" for name in ("uniform", "geometric")
+    )
+    plan = plan_of(tmp_path, GEOMETRIC + "[sweep.grid]\nprotection.schedule.alpha = [2, 4]\n" + arms)
+    assert [getattr(each.protection.schedule, "alpha", None) for each in recipes(plan)] == [None, 2, 4]
+
+
+def test_a_list_of_tables_is_known_by_their_keys(tmp_path):
+    plan = plan_of(tmp_path, '[sweep.grid]\nprotection.schedule = [{ name = "linear", last = 0.5 }]')
+    assert plan.settings[0].values == {"protection.schedule.name": "linear", "protection.schedule.last": 0.5}
 
 
 def test_run_takes_a_sweep_file_only_without_its_sweep(tmp_path):
@@ -146,13 +179,14 @@ def test_run_takes_a_sweep_file_only_without_its_sweep(tmp_path):
     assert load_recipe(write_sweep(tmp_path), {"sweep": None}).protection.importance == "fisher"
 
 
-@pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("recipes/*/paper/*.toml")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*/paper/*.toml")), ids=lambda path: path.stem)
 def test_the_papers_experiments_are_valid_at_both_scales_and_state_their_compute(path):
     assert load_plan(path).recipes
     assert re.search(r"# Compute: .*\d", path.read_text(encoding="utf-8"))
-    assert len(list(ROOT.glob(f"recipes/*/paper/{path.name}"))) == 2
+    name = path.stem.removesuffix("-full")
+    assert (ROOT / f"recipes/full/paper/{name}-full.toml").exists()
+    assert (ROOT / f"recipes/reduced/paper/{name}.toml").exists()
+    assert f"`{name}`" in (ROOT / "docs/paper.md").read_text(encoding="utf-8")
 
 
 def test_the_docs_name_every_key():

@@ -98,8 +98,8 @@ def profile(
     # All that can be checked cheaply comes before the measurement, which may take long.
     for picture in filter(None, (plot, plot_coupling)):
         _check_picture(picture)
-    if out and out.exists() and not out.is_dir():
-        raise LayerkeepError(f"{out} is a file. Give --out a folder.")
+    if out and out.exists() and (not out.is_dir() or any(out.glob("[!.]*"))):
+        raise LayerkeepError(f"{out} is in use. Give --out a new or empty folder.")
     place = choose_device(device)
     saved = {other: _saved_eigenvalues(Path(other)) for other in compare or [] if other.endswith(".json")}
     coupling = coupling or ("all" if plot_coupling else None)
@@ -139,7 +139,7 @@ def profile(
     if out:
         with writing_to(out, "it measures again"):
             out.mkdir(parents=True, exist_ok=True)
-            write_json(out / "profile.json", document)
+            write_json(out / "profile.json", {"format_version": 1} | document)
     _draw(found, plot, plot_coupling)
 
 

@@ -23,7 +23,9 @@ def report(
     html, *files = write_report(page, out or folder)
     if as_json:
         places = {"report": str(html), "files": [str(file) for file in files]}
-        print_json({"kind": page.kind, "verdict": page.verdict, "warnings": page.warnings} | places)
+        print_json(
+            {"kind": page.kind, "verdict": page.verdict, "warnings": page.warnings} | page.document | places
+        )
     else:
         for line in page.verdict:
             print_line(line)

@@ -84,7 +84,7 @@ class _Log:
                 self.boards.add(name, record)
 
     def ended(self, job: Job, record: Record) -> None:
-        outcome = record.status + f". {record.message}" * bool(record.message)
+        outcome = f"{record.status}. {record.message}" if record.message else record.status
         if job.only_first:
             stderr.print(printable(f"A shared first task, seed {job.recipe.seed}: {outcome}"))
             return
@@ -106,16 +106,16 @@ def _work_text(plan: Plan, work: Work) -> str:
 
 
 def _print_work(plan: Plan, folder: SweepFolder, work: Work, as_json: bool) -> None:
-    known = [each.cpu_seconds for each in (folder.records(plan) | work.reused).values() if each.history]
+    known = [each.seconds for each in (folder.records(plan) | work.reused).values() if each.history]
     seconds = len(work.runs) * sum(known) / len(known) if known else None
     if as_json:
-        counts = {"settings": len(plan.settings), "seeds": plan.seeds, "runs": len(plan.recipes)}
+        counts = {"setting_count": len(plan.settings), "seeds": plan.seeds, "run_count": len(plan.recipes)}
         left = {"runs_to_train": len(work.runs), "first_tasks_to_train": len(work.first_tasks)}
-        print_json(counts | left | {"estimated_cpu_seconds": seconds, "folder": str(folder.path)})
+        print_json(counts | left | {"estimated_seconds": seconds, "folder": str(folder.path)})
         return
     print_line(_work_text(plan, work))
     if seconds:
-        print_line(f"At the pace of the finished runs, that is about {seconds / 60:.0f} CPU minutes.")
+        print_line(f"At the pace of the finished runs, one process would need {seconds / 60:.0f} minutes.")
 
 
 def _conclude(summary: Summary, folder: SweepFolder, as_json: bool) -> None:
@@ -124,9 +124,13 @@ def _conclude(summary: Summary, folder: SweepFolder, as_json: bool) -> None:
     from layerkeep.reports.sweep_tables import brief_table
     from layerkeep.reports.writing import write_report
 
-    page = write_report(sweep_page(summary), folder.path)[0]
+    try:
+        page = str(write_report(sweep_page(summary), folder.path)[0])
+    except LayerkeepError as error:
+        page = None
+        print_warning(error)
     if as_json:
-        print_json(summary.document() | {"folder": str(folder.path), "report": str(page)})
+        print_json(summary.document() | {"folder": str(folder.path), "report": page})
     else:
         table = brief_table(summary)
         print_table(table.headings, table.shown_rows, names=table.text_headings)
@@ -134,4 +138,6 @@ def _conclude(summary: Summary, folder: SweepFolder, as_json: bool) -> None:
             print_line(line)
     for warning in summary.warnings:
         print_warning(warning)
-    stderr.print(printable(f"Runs: {summary.tally}. The report is {page}."))
+    stderr.print(f"Runs: {summary.tally}.")
+    if page:
+        stderr.print(printable(f"The report is {page}."))

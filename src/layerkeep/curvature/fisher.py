@@ -8,7 +8,7 @@ from torch import Tensor
 from layerkeep.curvature.sample_gradients import SampleGradients, Signal
 from layerkeep.curvature.small_maps import SmallMaps
 from layerkeep.curvature.uses import Use, add_powers
-from layerkeep.errors import LayerkeepError
+from layerkeep.errors import LayerkeepError, NotFiniteError
 from layerkeep.likelihoods import fisher_columns
 from layerkeep.objective import Objective
 from layerkeep.prediction import Prediction, working_dtype
@@ -115,7 +115,7 @@ def total_units(sample: Sample, units: int) -> float:
 
 def refuse_overflow(name: str, values: Tensor) -> None:
     if not values.sum().isfinite():
-        raise LayerkeepError(
+        raise NotFiniteError(
             f"The gradient of {name!r} is NaN or too large for its type on some sample. "
             "Remove or repair that sample, or measure the model in float32."
         )

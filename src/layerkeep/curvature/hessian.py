@@ -13,7 +13,7 @@ from layerkeep.curvature.chunking import batches_of, bytes_per_sample, even_size
 from layerkeep.curvature.first_guess import first_guess
 from layerkeep.curvature.graph import GradientGraph, derivatives, summed_loss, twice_differentiable
 from layerkeep.curvature.precision import full_precision
-from layerkeep.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.errors import LayerkeepError, LayerkeepWarning, NotFiniteError
 from layerkeep.layers import Layer
 from layerkeep.objective import Objective
 from layerkeep.sampling import Sample
@@ -182,7 +182,7 @@ class Hessian:
         self._sample.ranks.sum_(vectors)
         for layer, vector in zip(layers, vectors, strict=True):
             if not vector.div_(self._units).sum().isfinite():
-                raise LayerkeepError(
+                raise NotFiniteError(
                     f"A derivative of the loss is NaN or infinite in layer {layer!r}. Check the samples, "
                     "and look for a root, norm or logarithm taken at zero."
                 )

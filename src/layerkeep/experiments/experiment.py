@@ -14,7 +14,7 @@ import layerkeep as lk
 from layerkeep.data.loading import OrderedBatches, batches_per_epoch
 from layerkeep.data.samples import Samples
 from layerkeep.distributed import Ranks
-from layerkeep.errors import LayerkeepWarning
+from layerkeep.errors import LayerkeepWarning, NotFiniteError
 from layerkeep.experiments.assembly import assemble
 from layerkeep.experiments.devices import choose_device, derive_seed, keep_freed_memory, repeatable
 from layerkeep.experiments.metrics import Row
@@ -29,6 +29,7 @@ from layerkeep.experiments.protection import (
 from layerkeep.experiments.recipe import Recipe
 from layerkeep.experiments.results import Accuracies, History, Results
 from layerkeep.methods.engine import Engine, Lesson
+from layerkeep.methods.loop import DivergedError
 
 _BATCH_SIZE_WITHOUT_TRAINING = 64
 _MOST_WORKERS = 8
@@ -115,7 +116,7 @@ class Experiment:
             return
         seed = derive_seed(self.recipe.seed, "consolidation", task)
         samples, heads = self.method.as_trained(task)
-        with self._timed("consolidation"), repeatable(seed, self.device):
+        with self._timed("consolidation"), repeatable(seed, self.device), _blaming_the_training():
             self.keeper.consolidate(
                 self.batches(samples),
                 name=f"task {task + 1}",
@@ -169,8 +170,14 @@ class Experiment:
         settings = self.recipe.profile
         # Joint training learns several tasks at once.
         reached = range(task + 1, learned + 1) if learned else [0]
-        if settings is not None and set(settings.after) & set(reached):
-            seed = derive_seed(self.recipe.seed, "profiling", learned)
+        if settings is None or not set(settings.after) & set(reached):
+            return
+        if not self.method.has_curvature(task):
+            message = f"Task {task + 1} has one class and so no curvature. Its profile is left out."
+            warnings.warn(message, LayerkeepWarning, stacklevel=2)
+            return
+        seed = derive_seed(self.recipe.seed, "profiling", learned)
+        with _blaming_the_training() if learned else contextlib.nullcontext():
             self.history.profiles[learned] = profile_task(self.method, task, settings, seed)
 
     def _splits(self) -> Iterator[tuple[Accuracies, list[Samples]]]:
@@ -205,6 +212,15 @@ class Experiment:
         yield
         seconds = self.history.seconds
         setattr(seconds, phase, getattr(seconds, phase) + time.perf_counter() - start)
+
+
+@contextlib.contextmanager
+def _blaming_the_training() -> Iterator[None]:
+    """The samples have just been trained on, so what overflows now does so from the weights."""
+    try:
+        yield
+    except NotFiniteError as error:
+        raise DivergedError("Training diverged: the model's outputs overflow. Lower training.lr.") from error
 
 
 def _build_engine(recipe: Recipe, device: torch.device, workers: int | None) -> Engine:

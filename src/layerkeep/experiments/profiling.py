@@ -9,7 +9,7 @@ from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.devices import repeatable
 from layerkeep.experiments.recipe import Profiling
 from layerkeep.layers import find_layers
-from layerkeep.methods.baselines import FineTuning
+from layerkeep.methods.baselines import FineTuning, NearestMean
 from layerkeep.models.classifier import Classifier
 
 
@@ -17,6 +17,8 @@ def check_profiling(settings: Profiling, method: FineTuning) -> None:
     """Before any training is spent."""
     if max(settings.after) > (tasks := len(method.stream.tasks)):
         raise LayerkeepError(f"profile.after names task {max(settings.after)} of {tasks}. Lower it.")
+    if 0 in settings.after and isinstance(method, NearestMean):
+        raise LayerkeepError("Nearest means have no head before task 1. Remove 0 from profile.after.")
     with _backbone_and(method.model, method.as_trained(0)[1]):
         find_layers(method.model, settings.layers)
 

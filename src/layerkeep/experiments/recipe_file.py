@@ -8,7 +8,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -17,12 +17,8 @@ from layerkeep.errors import LayerkeepError, unknown_choice
 from layerkeep.experiments.recipe import Recipe, Section
 
 _Table = TypeVar("_Table", bound=Section)
-_KEYS = {
-    key
-    for base in Section.__subclasses__()
-    for section in (base, *base.__subclasses__())
-    for key in section.model_fields
-}
+_SECTIONS = [section for base in Section.__subclasses__() for section in (base, *base.__subclasses__())]
+_KEYS = {key for section in _SECTIONS for key in section.model_fields}
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -47,8 +43,15 @@ def read_tables(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def fingerprint(recipe: Recipe) -> str:
-    # Without the defaults, a key added in a later release leaves it as it is.
+    """Stored folders are found by it. A new key leaves it as it is; reordering a table's fields would not."""
     return hashlib.sha256(json.dumps(recipe.model_dump(exclude_defaults=True)).encode()).hexdigest()
+
+
+def keys_of_kind(name: object) -> set[str]:
+    """The keys of the model, method or schedule table with this name."""
+    named = (section for section in _SECTIONS if "name" in section.model_fields)
+    fields = (each.model_fields for each in named if name in get_args(each.model_fields["name"].annotation))
+    return set(next(fields, ()))
 
 
 def override(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from layerkeep.errors import LayerkeepError
+from layerkeep.errors import LayerkeepError, NotFiniteError
 from layerkeep.protection.progress import Progress
 from layerkeep.protection.terms import corner
 
@@ -85,7 +85,7 @@ def _finished(progress: Progress, kind: str, parameters: Mapping[str, Tensor]) -
             "Call keeper.attach(optimizer) before training, on the first task too."
         )
     if not all(tensor.isfinite().all() for tensor in running.values()):
-        raise LayerkeepError("Training met a NaN or infinite gradient. Go back to the last checkpoint.")
+        raise NotFiniteError("Training met a NaN or infinite gradient. Go back to the last checkpoint.")
     return {name: _grown(tensor, torch.zeros_like(parameters[name])) for name, tensor in running.items()}
 
 

@@ -51,7 +51,7 @@ def _verdict(version: Version, classes: int) -> list[str]:
         "Its update gave warnings: check it before you ship it." if count else "Its update gave no warning."
     )
     opening = f"Version {version.number} is in use, and knows {classes} classes. {safety}"
-    return [opening, *[" ".join(figures)] * bool(figures)]
+    return [opening, " ".join(figures)] if figures else [opening]
 
 
 def _versions_table(manifest: Manifest) -> Table:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
@@ -34,3 +34,5 @@ class Page:
     warnings: list[str]
     chapters: list[Chapter]
     notes: list[str] = field(default_factory=list)
+    document: dict[str, Any] = field(default_factory=dict)
+    """The figures for --json."""

@@ -32,7 +32,7 @@ def write_report(page: Page, folder: Path) -> list[Path]:
     ]
     try:
         earlier = _written_earlier(exports)
-        for path in _not_ours(html, [exports / name for name in files if name not in earlier]):
+        if path := next(_not_ours(html, [exports / name for name in files if name not in earlier]), None):
             raise LayerkeepError(
                 f"{path} is not from layerkeep and would be lost. Move it, or use `layerkeep report --out`."
             )

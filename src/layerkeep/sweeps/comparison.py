@@ -7,9 +7,9 @@ from typing import Any, Literal
 from layerkeep.sweeps.jobs import Record
 from layerkeep.sweeps.plan import Plan
 from layerkeep.sweeps.points import Point, best, direction, is_number, points_of, varying_keys
-from layerkeep.sweeps.statistics import LEVEL, Difference, holm, paired_difference
+from layerkeep.sweeps.statistics import LEVEL, Difference, Spread, holm, paired_difference
 
-Finding = Literal["baseline", "better", "worse", "no clear difference", "no result"]
+Finding = Literal["baseline", "better", "worse", "no clear difference", "untested", "no result"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Arm:
     points: list[Point]
     chosen: Point | None
     edges: list[Edge]
+    score: Spread | None
+    """The chosen setting's metric on test data."""
     finding: Finding = "no result"
     difference: Difference | None = None
     """Its metric minus the baseline's."""
@@ -61,7 +63,9 @@ def compare(plan: Plan, records: Mapping[str, Record]) -> list[Case]:
 
 def _arm(name: str, points: list[Point], metric: str) -> Arm:
     chosen = points[0] if len(points) == 1 and points[0].is_complete else best(points, metric)
-    return Arm(name, points, chosen, list(_edges(chosen, points)) if chosen else [])
+    if chosen is None:
+        return Arm(name, points, None, [], None)
+    return Arm(name, points, chosen, list(_edges(chosen, points)), chosen.spread(metric))
 
 
 def _edges(chosen: Point, points: Sequence[Point]) -> Iterator[Edge]:
@@ -71,7 +75,8 @@ def _edges(chosen: Point, points: Sequence[Point]) -> Iterator[Edge]:
     own_grid = [point for point in points if point.setting.grid == chosen.setting.grid]
     for key, value in chosen.values.items():
         # An arm may have several grids, say one of strengths for each α.
-        values = tried(key, own_grid) if len(tried(key, own_grid)) > 1 else tried(key, points)
+        in_line = [point for point in points if point.values | {key: value} == chosen.values]
+        values = tried(key, own_grid + in_line if len(tried(key, own_grid)) > 1 else points)
         if not is_number(value) or len(values) < 2:
             continue
         if value == max(values):
@@ -81,7 +86,7 @@ def _edges(chosen: Point, points: Sequence[Point]) -> Iterator[Edge]:
 
 
 def _against_baseline(arms: list[Arm], plan: Plan) -> list[Arm]:
-    scores = {arm.name: found for arm in arms if arm.chosen and (found := arm.chosen.spread(plan.metric))}
+    scores = {arm.name: arm.score for arm in arms if arm.score}
     differences = {
         name: paired_difference(found.values, scores[plan.baseline].values)
         for name, found in scores.items()
@@ -92,7 +97,9 @@ def _against_baseline(arms: list[Arm], plan: Plan) -> list[Arm]:
     def finding(name: str) -> Finding:
         if name not in differences:
             return "baseline" if name == plan.baseline and name in scores else "no result"
-        if (p := adjusted[name]) is None or p >= LEVEL:
+        if (p := adjusted[name]) is None:
+            return "untested"
+        if p >= LEVEL:
             return "no clear difference"
         return "better" if direction(plan.metric) * differences[name].mean > 0 else "worse"
 

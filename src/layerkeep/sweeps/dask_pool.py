@@ -33,6 +33,7 @@ class DaskPool:
         self._conditions = replace(conditions, loaders=0)
         self._jobs: dict[Any, Job] = {}
         self._ended = self._dask.as_completed(loop=self._client.loop)
+        self._suspects: list[Job] = []
         self._starts: dict[str, Any] = {}
         _say_what_would_slow_it(self._client.nthreads())
 
@@ -43,6 +44,20 @@ class DaskPool:
         self._ended.add(future)
 
     def next_ended(self) -> tuple[Job, Outcome]:
+        """Dask blames a death on all jobs that a worker held, so each suspect gets a last try alone."""
+        while True:
+            is_alone = not self._jobs
+            if is_alone:
+                self.submit(self._suspects.pop())
+            job, outcome = self._next()
+            if outcome is not None:
+                return job, outcome
+            if is_alone:
+                message = "Its workers died again and again. If memory ran out, give each one more."
+                return job, Outcome(Record(status="failed", message=message))
+            self._suspects.append(job)
+
+    def _next(self) -> tuple[Job, Outcome | None]:
         try:
             future = next(self._ended)
             outcome = self._outcome(future)
@@ -52,8 +67,9 @@ class DaskPool:
                 "command once it is back."
             ) from error
         job = self._jobs.pop(future)
-        if job.start and all(other.start != job.start for other in self._jobs.values()):
-            del self._starts[job.start]
+        # Dask may have given up on the first task too, and then the suspects need it sent anew.
+        if job.start and (outcome is None or all(other.start != job.start for other in self._jobs.values())):
+            self._starts.pop(job.start, None)
         return job, outcome
 
     def close(self) -> None:
@@ -67,14 +83,15 @@ class DaskPool:
                 self._starts[name] = self._client.submit(_same, self._first_task(name), pure=False)
         return self._starts[name]
 
-    def _outcome(self, future: Any) -> Outcome:
+    def _outcome(self, future: Any) -> Outcome | None:
+        """None if Dask gave up on it for the deaths of workers."""
         if future.status != "error":
             outcome: Outcome = future.result()
             return outcome
         error = future.exception()
-        message = f"{type(error).__name__} on the cluster, whose workers need this layerkeep: {error}"
         if isinstance(error, self._dask.KilledWorker):
-            message = "Its workers died again and again. If memory ran out, give each one more."
+            return None
+        message = f"{type(error).__name__} on the cluster, whose workers need this layerkeep: {error}"
         return Outcome(Record(status="failed", message=message))
 
 

@@ -5,10 +5,10 @@ import threading
 import time
 import warnings
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 from safetensors.torch import load, save
 
 from layerkeep.errors import LayerkeepError, LayerkeepWarning
@@ -33,10 +33,24 @@ class Record(BaseModel, frozen=True):
     message: str = ""
     warnings: list[str] = []
     history: History | None = None
+    seconds: float = 0.0
     cpu_seconds: float = 0.0
     data_checksum: str | None = None
     backbone_checksum: str | None = None
     environment: dict[str, str | int] = {}
+
+    @model_validator(mode="after")
+    def _finished_has_accuracies(self) -> Self:
+        if (self.status == "finished") != bool(self.history and self.history.learned):
+            raise ValueError("a job has a history exactly if it finished")
+        return self
+
+    @property
+    def arithmetic(self) -> dict[str, str]:
+        """What, beside the recipe and its inputs, decides the numbers."""
+        keys = {"layerkeep": "versions of layerkeep", "torch": "versions of torch"}
+        keys |= {"device": "kinds of device", "threads": "numbers of threads"}
+        return {name: str(self.environment.get(key)).partition(":")[0] for key, name in keys.items()}
 
 
 @dataclass(frozen=True)
@@ -83,7 +97,7 @@ def work(job: Job, conditions: Conditions, start: Outcome | None) -> Outcome:
     with _ONE_JOB_A_PROCESS, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LayerkeepWarning)
         torch.set_num_threads(conditions.threads)
-        began = time.process_time()
+        began, began_cpu = time.perf_counter(), time.process_time()
         try:
             outcome = _trained(job, conditions, start)
         except DivergedError as error:
@@ -92,30 +106,33 @@ def work(job: Job, conditions: Conditions, start: Outcome | None) -> Outcome:
             message = str(error) if isinstance(error, LayerkeepError) else f"{type(error).__name__}: {error}"
             outcome = Outcome(Record(status="failed", message=message))
         ours = {str(each.message): None for each in caught if each.category is LayerkeepWarning}
-        account = {"warnings": list(ours), "cpu_seconds": time.process_time() - began}
-    return Outcome(outcome.record.model_copy(update=account), outcome.tensors)
+        times = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - began_cpu}
+    return Outcome(outcome.record.model_copy(update={"warnings": list(ours), **times}), outcome.tensors)
 
 
 def _trained(job: Job, conditions: Conditions, start: Outcome | None) -> Outcome:
     experiment = Experiment(
         job.recipe, data_dir=conditions.data_dir, device=conditions.device, workers=conditions.loaders
     )
-    checksums = experiment.dataset.checksum(), experiment.backbone_checksum
+    origin: dict[str, Any] = {
+        "data_checksum": experiment.dataset.checksum(),
+        "backbone_checksum": experiment.backbone_checksum,
+        "environment": environment_of(experiment),
+    }
     tasks = len(experiment.stream.tasks)
     with contextlib.closing(experiment):
-        # A first task from other data or weights, say before the user's folder changed, is of no use.
-        if start is not None and checksums == (start.record.data_checksum, start.record.backbone_checksum):
+        if start is not None and _would_train_the_same(start.record, start.record.model_copy(update=origin)):
             _restore(experiment, start)
         while experiment.history.learned < (1 if job.only_first else tasks):
             experiment.advance(consolidate=experiment.history.learned + 1 < tasks)
-    record = Record(
-        status="finished",
-        history=experiment.history,
-        data_checksum=checksums[0],
-        backbone_checksum=checksums[1],
-        environment=environment_of(experiment),
-    )
+    record = Record(status="finished", history=experiment.history, **origin)
     return Outcome(record, _tensors(experiment) if job.only_first else None)
+
+
+def _would_train_the_same(then: Record, now: Record) -> bool:
+    """Not if the user's data has changed since, say, or the first task came from a GPU."""
+    checksums = [(each.data_checksum, each.backbone_checksum) for each in (then, now)]
+    return checksums[0] == checksums[1] and then.arithmetic == now.arithmetic
 
 
 def _tensors(experiment: Experiment) -> bytes:

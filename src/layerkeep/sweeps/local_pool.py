@@ -64,9 +64,14 @@ class LocalPool:
             job, worker.job = worker.job, None
             assert job is not None
             try:
-                return job, worker.pipe.recv()
+                outcome: Outcome | None = worker.pipe.recv()
             except (EOFError, OSError):
+                outcome = None
+            # After some errors, such as CUDA's, a process would fail every later job too.
+            if outcome is None or outcome.record.status == "failed":
                 self._workers.pop(slot).stop()
+            if outcome is not None:
+                return job, outcome
             self._deaths[job.name, job.only_first] += 1
             if self._deaths[job.name, job.only_first] == _ATTEMPTS:
                 message = f"Its process died {_ATTEMPTS} times. If memory ran out, lower --jobs."

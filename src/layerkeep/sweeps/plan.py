@@ -1,8 +1,8 @@
 """What a sweep consists of. It is stored as sweep.json, so a report needs no recipe file."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from layerkeep.experiments.recipe import Recipe
 
@@ -38,3 +38,10 @@ class Plan(BaseModel, frozen=True):
     settings: list[Setting]
     recipes: dict[str, Recipe]
     """By the name of the run. Settings that come to the same recipe share one."""
+
+    @model_validator(mode="after")
+    def _has_every_run(self) -> Self:
+        for setting in self.settings:
+            if len(setting.runs) != len(self.seeds) or not self.recipes.keys() >= set(setting.runs):
+                raise ValueError("a setting has one known run for each seed")
+        return self

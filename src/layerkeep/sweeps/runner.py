@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
-from collections import defaultdict
+import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from layerkeep.errors import LayerkeepWarning
+from layerkeep.experiments.recipe import Recipe
 from layerkeep.sweeps.dask_pool import DaskPool
 from layerkeep.sweeps.folder import SweepFolder
 from layerkeep.sweeps.jobs import Conditions, Job, Outcome, Record, first_task_of
@@ -36,26 +39,45 @@ class Work:
 
 def work_left(plan: Plan, folder: SweepFolder, others: Sequence[SweepFolder] = ()) -> Work:
     """It only reads. A failed run is tried again, but a diverged one would only diverge again."""
-    for each in [folder] * folder.exists + list(others):
-        each.plan()  # refuses a newer format
+    for other in others:
+        other.plan()  # refuses what is no sweep, or of a newer format
+    if folder.exists:
+        _warn_of_another_sweep(plan, folder)
     own = _settled(folder, plan)
-    reused = {name: record for other in others for name, record in _settled(other, plan).items()}
+    found = {name: record for other in others for name, record in _settled(other, plan).items()}
+    reused = {name: record for name, record in found.items() if name not in own}
     # Seed by seed, so that a sweep cut short has seen all of its grid.
-    names = dict.fromkeys(setting.runs[seed] for seed in range(len(plan.seeds)) for setting in plan.settings)
-    firsts = {name: first_task_of(plan.recipes[name]) for name in names if name not in own | reused}
-    sharing = defaultdict(list)
-    for name, first in firsts.items():
-        if first is not None:
-            sharing[run_name(first)].append((name, first))
-    first_tasks: list[Job] = []
-    starts: dict[str, str] = {}
-    for start, group in sharing.items():
-        is_stored = _first_task([folder, *others], start) is not None
-        if is_stored or len(group) > 1:
-            starts |= {name: start for name, _ in group}
-            first_tasks += [Job(start, group[0][1], only_first=True)] * (not is_stored)
-    runs = [Job(name, plan.recipes[name], start=starts.get(name)) for name in firsts]
-    return Work({name: record for name, record in reused.items() if name not in own}, first_tasks, runs)
+    names = (setting.runs[seed] for seed in range(len(plan.seeds)) for setting in plan.settings)
+    left = {name: plan.recipes[name] for name in names if name not in own and name not in reused}
+    return Work(reused, *_jobs(left, [folder, *others]))
+
+
+def _jobs(recipes: dict[str, Recipe], folders: Sequence[SweepFolder]) -> tuple[list[Job], list[Job]]:
+    """The first tasks that several runs await, and the runs."""
+    beginnings = {name: first for name, recipe in recipes.items() if (first := first_task_of(recipe))}
+    starts = {name: run_name(first) for name, first in beginnings.items()}
+    counts = Counter(starts.values())
+    stored = {start for start in counts if _first_task(folders, start) is not None}
+    to_train = {
+        start: Job(start, beginnings[name], only_first=True)
+        for name, start in starts.items()
+        if counts[start] > 1 and start not in stored
+    }
+    shared = {name: start for name, start in starts.items() if start in stored or start in to_train}
+    return list(to_train.values()), [
+        Job(name, each, start=shared.get(name)) for name, each in recipes.items()
+    ]
+
+
+def _warn_of_another_sweep(plan: Plan, folder: SweepFolder) -> None:
+    stored = folder.plan()
+    if not stored.recipes.keys() & plan.recipes.keys() and _settled(folder, stored):
+        warnings.warn(
+            f"{folder.path} holds a sweep that shares no run with this one, whose report takes its place. "
+            "Its runs are kept: repeat its own command to get its report back.",
+            LayerkeepWarning,
+            stacklevel=2,
+        )
 
 
 def run_sweep(

@@ -42,9 +42,7 @@ class Summary:
 
     @property
     def verdict(self) -> list[str]:
-        return [
-            f"{case.name}: " * bool(case.name) + line for case in self.cases for line in self._verdict(case)
-        ]
+        return [_in_case(case, line) for case in self.cases for line in self._verdict(case)]
 
     @property
     def warnings(self) -> list[str]:
@@ -63,39 +61,30 @@ class Summary:
         }
 
     def _verdict(self, case: Case) -> Iterator[str]:
-        plan, metric = self.plan, self.metric_name
-        scores = {
-            arm.name: found for arm in case.arms if arm.chosen and (found := arm.chosen.spread(plan.metric))
-        }
-        if plan.baseline not in scores:
-            yield f"No verdict: no setting of the baseline “{plan.baseline}” has its {metric} on every seed."
+        metric = self.metric_name
+        (baseline,) = (arm for arm in case.arms if arm.name == self.plan.baseline)
+        if baseline.score is None:
+            yield f"No verdict: no setting of the baseline “{baseline.name}” has its {metric} on every seed."
             return
-        base = f"“{plan.baseline}” ({100 * scores[plan.baseline].mean:.1f}%)"
-        compared = [arm for arm in case.arms if arm.difference]
-        compared.sort(key=lambda arm: -direction(plan.metric) * scores[arm.name].mean)
+        base = f"“{baseline.name}” ({100 * baseline.score.mean:.1f}%)"
+        gains = {
+            arm.name: direction(self.plan.metric) * arm.difference.mean for arm in case.arms if arm.difference
+        }
+        compared = sorted((arm for arm in case.arms if arm.name in gains), key=lambda arm: -gains[arm.name])
         if not compared:
-            yield self._alone(case, scores[plan.baseline].mean)
-        for arm in compared:
-            if arm.finding == "better":
-                yield f"“{arm.name}” is better than {base} in {metric}: {_evidence(arm)}."
-        if unclear := [arm for arm in compared if arm.finding == "no clear difference"]:
-            names = ", ".join(f"“{arm.name}”" for arm in unclear)
-            which = f"The best of them, “{unclear[0].name}”, is at" if len(unclear) > 1 else "It is at"
-            yield f"{names}: no clear difference from {base} in {metric}. {which} {_evidence(unclear[0])}."
-        for arm in compared:
-            if arm.finding == "worse":
-                yield f"“{arm.name}” is worse than {base} in {metric}: {_evidence(arm)}."
+            yield f"The {metric} is {100 * baseline.score.mean:.1f}%{_setting(baseline)}.{_kappa(case)}"
+        for finding in ("better", "no clear difference", "untested", "worse"):
+            arms = [arm for arm in compared if arm.finding == finding]
+            if finding in ("better", "worse"):
+                yield from (f"“{a.name}” is {finding} than {base} in {metric}: {_evidence(a)}." for a in arms)
+            elif arms:
+                names = ", ".join(f"“{arm.name}”" for arm in arms)
+                relation = "untested against" if finding == "untested" else "no clear difference from"
+                which = f"The best of them, “{arms[0].name}”," if len(arms) > 1 else "It"
+                yield f"{names}: {relation} {base} in {metric}. {which} is at {_evidence(arms[0])}."
         for arm in case.arms:
-            if arm.name not in scores:
+            if arm.score is None:
                 yield f"“{arm.name}” has no setting with its {metric} on every seed."
-
-    def _alone(self, case: Case, score: float) -> str:
-        (arm,) = (arm for arm in case.arms if arm.name == self.plan.baseline)
-        setting = f", at {arm.chosen.label(arm.tuned_keys)}" if arm.chosen and arm.tuned_keys else ""
-        sentence = f"The {self.metric_name} is {100 * score:.1f}%{setting}."
-        if found := fragility(case):
-            sentence += f" κ is {number(found.kappa.mean)}, and {found.dominant} is the most fragile layer."
-        return sentence
 
     def _unfinished(self) -> Iterator[str]:
         counts = self.counts
@@ -111,11 +100,10 @@ class Summary:
         for case in self.cases:
             for arm in case.arms:
                 for edge in arm.edges:
-                    yield (
-                        f"{case.name}: "
-                        * bool(case.name)
-                        + f"The best {edge.key} of “{arm.name}”, {value_text(edge.value)}, is on the edge of "
-                        f"its grid. Add {'higher' if edge.side == 'highest' else 'lower'} values."
+                    yield _in_case(
+                        case,
+                        f"The best {edge.key} of “{arm.name}”, {value_text(edge.value)}, is on the edge of "
+                        f"its grid. Add {'higher' if edge.side == 'highest' else 'lower'} values.",
                     )
 
     def _mixed_conditions(self) -> Iterator[str]:
@@ -126,13 +114,28 @@ class Summary:
             recipe = self.plan.recipes[name]
             seen["copies of the data", json.dumps(recipe.data.model_dump())].add(record.data_checksum)
             seen["pretrained weights", json.dumps(recipe.model.model_dump())].add(record.backbone_checksum)
-            for key in ("layerkeep", "torch"):
-                seen[f"versions of {key}", ""].add(record.environment.get(key))
+            for what, value in record.arithmetic.items():
+                seen[what, ""].add(value)
         for what in dict.fromkeys(what for (what, _), values in seen.items() if len(values) > 1):
             yield f"The runs used different {what}, so they may not be comparable. Sweep into a new folder."
 
     def _from_runs(self) -> Iterator[str]:
         yield from dict.fromkeys(warning for record in self.records.values() for warning in record.warnings)
+
+
+def _in_case(case: Case, sentence: str) -> str:
+    return f"{case.name}: {sentence}" if case.name else sentence
+
+
+def _setting(arm: Arm) -> str:
+    return f", at {arm.chosen.label(arm.tuned_keys)}" if arm.chosen and arm.tuned_keys else ""
+
+
+def _kappa(case: Case) -> str:
+    found = fragility(case)
+    return (
+        f" κ is {number(found.kappa.mean)}, and {found.dominant} is the most fragile layer." if found else ""
+    )
 
 
 def _evidence(arm: Arm) -> str:
@@ -154,8 +157,8 @@ def _case_document(case: Case) -> dict[str, Any]:
     found, swing = fragility(case), forgetting_swing(case)
     return {
         "name": case.name,
-        "kappa": asdict(found.kappa) if found else None,
-        "forgetting_swing": asdict(swing.gap) if swing else None,
+        "fragility": asdict(found) if found else None,
+        "forgetting_swing": asdict(swing) if swing else None,
         "arms": [_arm_document(arm) for arm in case.arms],
     }
 
@@ -166,7 +169,7 @@ def _arm_document(arm: Arm) -> dict[str, Any]:
         "finding": arm.finding,
         "chosen": _point_document(arm.chosen) if arm.chosen else None,
         "difference": asdict(arm.difference) | {"adjusted_p": arm.adjusted_p} if arm.difference else None,
-        "edges": [edge.key for edge in arm.edges],
+        "edges": [asdict(edge) for edge in arm.edges],
         "settings": [_point_document(point) for point in arm.points],
     }
 

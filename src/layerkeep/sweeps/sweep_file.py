@@ -13,17 +13,14 @@ from layerkeep.errors import LayerkeepError, unknown_choice
 from layerkeep.experiments.protection import check_arguments
 from layerkeep.experiments.recipe import Recipe, Section
 from layerkeep.experiments.recipe_file import fingerprint, overridden, parse_recipe, parse_table, read_tables
+from layerkeep.sweeps.grids import Table, applied, axes_of, flattened, lost_keys
 from layerkeep.sweeps.plan import Metric, Plan, Setting
-
-Table = dict[str, Any]
 
 _ONLY_ARM = "all"
 _MOST_RUNS = 100_000
-# The `name` of these says which other keys they may hold.
-_TABLES_OF_A_KIND = ("model", "method", "protection.schedule", "method.schedule")
-# The keys of these are a model's names, which hold dots.
-_TABLES_OF_NAMES = (".layers", ".schedule.weights")
-_DECIDE_THE_TEST = {"name", "tasks", "stream", "scenario", "validation", "increment", "class_order"}
+_DECIDE_THE_TASKS = {"name", "tasks", "stream", "scenario", "increment", "class_order", "label_column"}
+_DECIDE_THE_TEST_DATA = _DECIDE_THE_TASKS | {"test_per_class"}
+_DECIDE_THE_VALIDATION_DATA = _DECIDE_THE_TASKS | {"validation", "train_per_class"}
 
 
 class Sweep(Section):
@@ -45,6 +42,9 @@ class Sweep(Section):
     def _keys_fit(self) -> Self:
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds holds one twice, which would count as new evidence. Remove it.")
+        grids = [self.grid, *self.cases.values(), *(grid for arm in self.arms.values() for grid in arm)]
+        if any("seed" in grid for grid in grids):
+            raise ValueError("The seed is not a setting to choose. List the seeds as sweep.seeds.")
         if self.baseline is not None and self.baseline not in (self.arms or [_ONLY_ARM]):
             raise unknown_choice("baseline", self.baseline, self.arms or [_ONLY_ARM])
         return self
@@ -52,30 +52,30 @@ class Sweep(Section):
 
 def load_plan(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Plan:
     """Every run's recipe is checked here, before any is trained."""
-    tables = read_tables(path)
+    tables = overridden(read_tables(path), overrides or {})
     if not isinstance(tables.get("sweep"), dict):
         raise LayerkeepError(
             f"{path} has no [sweep] table. Add one, as in `[sweep]` and `seeds = [0, 1, 2]`, "
             "or use `layerkeep run`."
         )
-    overrides = overrides or {}
-    tables = overridden(tables, overrides)
-    sweep = parse_table(Sweep, tables.pop("sweep", {}), f"The [sweep] table of {path}")
+    sweep = parse_table(Sweep, tables.pop("sweep"), f"The [sweep] table of {path}")
+    asked = {key: value for key, value in flattened(overrides or {}).items() if key.split(".")[0] != "sweep"}
     seeds = sweep.seeds or [tables.get("seed", 0)]
     settings: dict[tuple[str, ...], Setting] = {}
     recipes: dict[str, Recipe] = {}
     for case, arm, grid, values in _points(sweep, len(seeds)):
-        fixed = _flattened(sweep.cases.get(case, {}))
-        if clash := sorted(overrides.keys() & {*fixed, *values, *["seed"] * bool(sweep.seeds)}):
-            raise LayerkeepError(
-                f"--set {clash[0]} would be lost, as the sweep sets that key. Change it under [sweep]."
-            )
+        fixed = flattened(sweep.cases.get(case, {}))
         place = ", ".join([*filter(None, [case]), arm, *(f"{k} = {v!r}" for k, v in values.items())])
-        own = _applied(_applied(tables, fixed), values)
-        by_seed = [_checked(own | {"seed": seed}, f"The recipe {path} ({place})") for seed in seeds]
-        runs = {run_name(recipe): recipe for recipe in by_seed}
+        own = applied(applied(tables, fixed), values)
+        runs = {}
+        for seed in seeds:
+            own["seed"] = seed
+            recipe = _checked(own, f"The recipe {path} ({place})")
+            runs[run_name(recipe)] = recipe
+            _refuse_lost_keys("--set", lost_keys(asked, fixed | values, own), arm)
+        _refuse_lost_keys(f"The case {case!r}'s", lost_keys(fixed, values, own), arm)
         recipes |= runs
-        setting = Setting(case=case, arm=arm, grid=grid, values=values, runs=list(runs))
+        setting = Setting(case=case, arm=arm, grid=grid, values=flattened(values), runs=list(runs))
         settings.setdefault((case, arm, *runs), setting)
     plan = Plan(
         name=Path(path).stem,
@@ -85,7 +85,7 @@ def load_plan(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None 
         settings=list(settings.values()),
         recipes=recipes,
     )
-    _refuse_choice_on_test_data(plan)
+    _refuse_unfair_comparisons(plan)
     return plan
 
 
@@ -94,64 +94,20 @@ def run_name(recipe: Recipe) -> str:
 
 
 def _points(sweep: Sweep, seeds: int) -> Iterator[tuple[str, str, int, Table]]:
-    runs = 0
-    for case, (arm, grids) in itertools.product(
-        sweep.cases or [""], (sweep.arms or {_ONLY_ARM: [{}]}).items()
-    ):
-        for number, grid in enumerate(grids):
-            axes = _axes(_flattened(sweep.grid), _flattened(grid))
-            runs += seeds * math.prod(map(len, axes.values()))
-            if runs > _MOST_RUNS:
-                raise LayerkeepError(f"The sweep has over {_MOST_RUNS:,} runs. Give it fewer values.")
-            for values in itertools.product(*axes.values()):
-                yield case, arm, number, dict(zip(axes, values, strict=True))
-
-
-def _axes(shared: Table, own: Table) -> dict[str, list[Any]]:
-    """What an arm sets or removes, and all below it, is no longer the shared grid's to set."""
-    taken = {key.removesuffix(".name") if _names_a_kind(key) else key for key in own if own[key] != {}}
-    kept = {key: value for key, value in shared.items() if not any(_is_within(key, top) for top in taken)}
-    axes = {key: value if isinstance(value, list) else [value] for key, value in (kept | own).items()}
-    for key, values in axes.items():
-        if not values:
-            raise LayerkeepError(f"The sweep has no values for {key}. Give some, or [[]] for an empty list.")
-    return axes
-
-
-def _flattened(table: Table, prefix: str = "") -> Table:
-    flat: Table = {}
-    for name, value in table.items():
-        key = prefix + name
-        if key == "seed":
-            raise LayerkeepError("The seed is not a setting to choose. List the seeds as sweep.seeds.")
-        is_opened = isinstance(value, dict) and value and not key.endswith(_TABLES_OF_NAMES)
-        flat |= _flattened(value, f"{key}.") if is_opened else {key: value}
-    return flat
-
-
-def _applied(tables: Table, values: Table) -> Table:
-    """Tables and their kinds go first, so that a new kind drops only the keys of the old one."""
-    for key in sorted(values, key=lambda key: (key.count("."), not _names_a_kind(key))):
-        value, parent = values[key], key.rpartition(".")[0]
-        if _names_a_kind(key) and value != "" and _found(tables, key) != value:
-            key, value = parent, {"name": value}
-        if value != {} or _found(tables, key) is None:
-            tables = overridden(tables, {key: None if value == "" else value})
-    return tables
-
-
-def _found(tables: Any, key: str) -> Any:
-    for part in key.split("."):
-        tables = tables.get(part) if isinstance(tables, dict) else None
-    return tables
-
-
-def _names_a_kind(key: str) -> bool:
-    return key.endswith(".name") and key.removesuffix(".name") in _TABLES_OF_A_KIND
-
-
-def _is_within(key: str, top: str) -> bool:
-    return key == top or key.startswith(f"{top}.")
+    shared, cases = flattened(sweep.grid), sweep.cases or [""]
+    grids = [
+        (arm, number, axes_of(shared, flattened(grid)))
+        for arm, own in (sweep.arms or {_ONLY_ARM: [{}]}).items()
+        for number, grid in enumerate(own)
+    ]
+    for key in shared:
+        if not any(key in axes for *_, axes in grids):
+            raise LayerkeepError(f"No arm has a place for {key} of [sweep.grid]. Remove it, or add one.")
+    if seeds * len(cases) * sum(math.prod(map(len, axes.values())) for *_, axes in grids) > _MOST_RUNS:
+        raise LayerkeepError(f"The sweep has over {_MOST_RUNS:,} runs. Give it fewer values.")
+    for case, (arm, number, axes) in itertools.product(cases, grids):
+        for values in itertools.product(*axes.values()):
+            yield case, arm, number, dict(zip(axes, values, strict=True))
 
 
 def _checked(tables: Table, subject: str) -> Recipe:
@@ -164,16 +120,31 @@ def _checked(tables: Table, subject: str) -> Recipe:
     return recipe
 
 
-def _refuse_choice_on_test_data(plan: Plan) -> None:
-    for (_, arm), group in itertools.groupby(plan.settings, lambda setting: (setting.case, setting.arm)):
-        recipes = [plan.recipes[setting.runs[0]] for setting in group]
-        if len(recipes) > 1 and not all(recipe.data.validation for recipe in recipes):
-            raise LayerkeepError(
-                f"The arm {arm!r} has {len(recipes)} settings and no validation data to choose one on. "
-                "Set data.validation above 0."
-            )
-        if len({recipe.data.model_dump_json(include=_DECIDE_THE_TEST) for recipe in recipes}) > 1:
-            raise LayerkeepError(
-                f"The settings of the arm {arm!r} have different validation data, so the easiest would be "
-                "chosen. Give each kind of data its own table under [sweep.cases]."
-            )
+def _refuse_lost_keys(whose: str, keys: list[str], arm: str) -> None:
+    if keys:
+        raise LayerkeepError(
+            f"{whose} {keys[0]} would be lost in the arm {arm!r}, where the sweep sets it or its table. "
+            "Set it in one place only."
+        )
+
+
+def _refuse_unfair_comparisons(plan: Plan) -> None:
+    def differ(settings: list[Setting], keys: set[str]) -> bool:
+        return len({plan.recipes[each.runs[0]].data.model_dump_json(include=keys) for each in settings}) > 1
+
+    remedy = "Give each kind of data its own table under [sweep.cases]."
+    for _, in_case in itertools.groupby(plan.settings, lambda setting: setting.case):
+        settings = list(in_case)
+        if differ(settings, _DECIDE_THE_TEST_DATA):
+            raise LayerkeepError(f"The sweep would compare settings on different test data. {remedy}")
+        for arm, in_arm in itertools.groupby(settings, lambda setting: setting.arm):
+            rivals = list(in_arm)
+            if differ(rivals, _DECIDE_THE_VALIDATION_DATA):
+                raise LayerkeepError(
+                    f"The settings of the arm {arm!r} have different validation data. {remedy}"
+                )
+            if len(rivals) > 1 and not plan.recipes[rivals[0].runs[0]].data.validation:
+                raise LayerkeepError(
+                    f"The arm {arm!r} has {len(rivals)} settings and no validation data to choose one on. "
+                    "Set data.validation above 0."
+                )
