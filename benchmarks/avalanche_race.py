@@ -27,7 +27,7 @@ def cpu_seconds_of_children():
     return usage.ru_utime + usage.ru_stime
 
 
-def timed(library, seed, strength, options):
+def timed(library, seed, strength, options=()):
     with tempfile.TemporaryDirectory() as out:
         command = [str(ROOT / "benchmarks" / "avalanche_job.py"), RECIPE, str(seed), str(strength), *options]
         if library == "layerkeep":
@@ -42,9 +42,13 @@ def timed(library, seed, strength, options):
     }
 
 
-def run(library, seed, strength, options=()):
-    name = f"race-{library}{''.join(options)}-{seed}-{strength}.json"
-    found = kept_at(KEPT / name, partial(timed, library, seed, strength, options))
+def timed_pair(strengths, options):
+    return {name: timed(name, SEEDS[0], value, options)["cpu_seconds"] for name, value in strengths.items()}
+
+
+def run(library, seed, strength):
+    name = f"race-{library}-{seed}-{strength}.json"
+    found = kept_at(KEPT / name, partial(timed, library, seed, strength))
     accuracy = 100 * found["validation"]["average_accuracy"]
     print(f"  {name[5:-5]}: validation {accuracy:.1f}, {found['cpu_seconds']:.0f} s", flush=True)
     return found
@@ -73,8 +77,10 @@ def main():
     print(f"Avalanche takes {statistics.geometric_mean(ratios):.2f} times as long.")
     print("By seed:", *(f"{ratio:.2f}" for ratio in ratios))
     if given.channels_last:
-        found = run("avalanche", SEEDS[-1], strengths["avalanche"], ["--channels-last"])
-        print(f"With channels last, {found['cpu_seconds'] / seconds['layerkeep'][-1]:.2f} times as long")
+        # Both again, as only runs that follow each other can be compared on a shared machine.
+        pair = partial(timed_pair, strengths, ["--channels-last"])
+        ours, theirs = kept_at(KEPT / "race-channels-last.json", pair).values()
+        print(f"With channels last, {theirs:.0f} s against {ours:.0f} s: {theirs / ours:.2f} times as long.")
 
 
 if __name__ == "__main__":
