@@ -24,7 +24,7 @@ def report(
     if as_json:
         places = {"report": str(html), "files": [str(file) for file in files]}
         print_json(
-            {"kind": page.kind, "verdict": page.verdict, "warnings": page.warnings} | page.document | places
+            {"kind": page.kind, "verdict": page.verdict, "warnings": page.warnings} | page.document() | places
         )
     else:
         for line in page.verdict:

@@ -6,6 +6,8 @@ from layerkeep.experiments.experiment import Experiment, Progress
 from layerkeep.experiments.results import History
 from layerkeep.extras import library
 
+TASKS_LOGGED = ".tasks-logged"
+
 
 def require_tensorboard() -> None:
     library("tensorboard", "tensorboard")
@@ -16,7 +18,7 @@ class Board:
 
     def __init__(self, folder: Path) -> None:
         self._writer = library("torch.utils.tensorboard", "tensorboard").SummaryWriter(str(folder))
-        self._count = folder / ".tasks-logged"
+        self._count = folder / TASKS_LOGGED
 
     def follow(self, experiment: Experiment) -> None:
         """Catch up with its history, and log its losses from now on."""

@@ -10,6 +10,11 @@ Profiles = dict[int, dict[str, Any]]
 """What `Profile.to_dict` gave, by the number of tasks learned then."""
 
 
+def first_trained(profiles: Profiles) -> int:
+    """The key of the first profile of a trained model, or else that of the untrained one."""
+    return min(profiles, key=lambda learned: (learned == 0, learned))
+
+
 class Seconds(BaseModel):
     """Wall-clock time, summed over the tasks. `training` includes the protection of each step."""
 

@@ -34,5 +34,5 @@ class Page:
     warnings: list[str]
     chapters: list[Chapter]
     notes: list[str] = field(default_factory=list)
-    document: dict[str, Any] = field(default_factory=dict)
-    """The figures for --json."""
+    document: Callable[[], dict[str, Any]] = field(default=dict)
+    """The figures for --json, gathered only if that is asked for."""

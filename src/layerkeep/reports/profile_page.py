@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -11,6 +10,7 @@ from layerkeep.curvature.layer_profile import Profile
 from layerkeep.curvature.text_table import number
 from layerkeep.errors import LayerkeepError
 from layerkeep.experiments.documents import read_document
+from layerkeep.experiments.results import Profiles, first_trained
 from layerkeep.reports.page import Chapter, Page, Picture
 from layerkeep.reports.profile_plots import plot_coupling, plot_profile, plot_profiles
 from layerkeep.reports.tables import Column, Table
@@ -68,14 +68,14 @@ def profile_page(file: Path) -> Page:
     return Page("profile", file.resolve().parent.name, verdict, warnings, chapters)
 
 
-def profiles_over_tasks(documents: Mapping[int, dict[str, Any]], note: str = "") -> Iterator[Table | Picture]:
+def profiles_over_tasks(documents: Profiles, note: str = "") -> Iterator[Table | Picture]:
     """The first profile of a trained model in full, and all of them side by side."""
     try:
         profiles = {learned: _Stored.model_validate(each).profile() for learned, each in documents.items()}
     except ValidationError as error:
         raise LayerkeepError("A stored layer profile is damaged. Restore the folder from a copy.") from error
     names = {learned: f"after task {learned}" if learned else "before training" for learned in profiles}
-    first = min(profiles, key=lambda learned: (learned == 0, learned))
+    first = first_trained(documents)
     yield from _parts(profiles[first], f"Measured {names[first]}. {note} ", folded=True)
     if len(profiles) > 1:
         named = {names[learned]: profile for learned, profile in profiles.items()}

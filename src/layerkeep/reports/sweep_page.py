@@ -37,7 +37,7 @@ def sweep_page(summary: Summary) -> Page:
     if not any(recipe.profile for recipe in plan.recipes.values()):
         notes.append("For a layer profile, add a [profile] table to the recipe.")
     chapters = [Chapter("", overview), *cases, Chapter("", list(details))]
-    return Page("sweep", plan.name, summary.verdict, summary.warnings, chapters, notes, summary.document())
+    return Page("sweep", plan.name, summary.verdict, summary.warnings, chapters, notes, summary.document)
 
 
 def _case_parts(case: Case, metric: str) -> Iterator[Table | Picture]:

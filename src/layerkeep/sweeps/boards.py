@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from layerkeep.experiments.board import Board
+from layerkeep.experiments.board import TASKS_LOGGED, Board
 from layerkeep.sweeps.jobs import Record
 from layerkeep.sweeps.plan import Plan
 from layerkeep.sweeps.points import run_labels
@@ -15,7 +15,7 @@ class Boards:
         self._labels, self._folder = run_labels(plan), folder
 
     def add(self, name: str, record: Record) -> None:
-        logged = any(self._folder.glob(f"*-{name[:8]}/.tasks-logged"))
+        logged = any(self._folder.glob(f"*-{name[:8]}/{TASKS_LOGGED}"))
         if record.history is not None and not logged:
             place = self._folder / f"{file_name(self._labels[name])}-{name[:8]}"
             with contextlib.closing(Board(place)) as board:

@@ -3,10 +3,10 @@
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 from layerkeep.experiments.recipe import GeometricSchedule
 from layerkeep.experiments.recipe_file import fingerprint, override
+from layerkeep.experiments.results import Profiles, first_trained
 from layerkeep.sweeps.comparison import Case
 from layerkeep.sweeps.statistics import Spread, spread
 
@@ -28,7 +28,7 @@ class Swing:
     gap: Spread
 
 
-def profiles_by_seed(case: Case) -> list[dict[int, dict[str, Any]]]:
+def profiles_by_seed(case: Case) -> list[Profiles]:
     """Those of the first chosen setting that has any."""
     chosen = [arm.chosen for arm in case.arms if arm.chosen and arm.chosen.results[0].profiles]
     return [results.profiles for results in chosen[0].results] if chosen else []
@@ -37,7 +37,7 @@ def profiles_by_seed(case: Case) -> list[dict[int, dict[str, Any]]]:
 def fragility(case: Case) -> Fragility | None:
     if not (by_seed := profiles_by_seed(case)):
         return None
-    learned = min(by_seed[0], key=lambda learned: (learned == 0, learned))
+    learned = first_trained(by_seed[0])
     profiles = [each[learned] for each in by_seed]
     if any(each["kappa"] is None for each in profiles):
         return None

@@ -110,8 +110,10 @@ def run_sweep(
 
 
 def _do(work: Work, pool: Pool, folder: SweepFolder, ended: Ended) -> None:
-    awaited = {job.name for job in work.first_tasks}
-    ready = work.first_tasks + [job for job in work.runs if job.start not in awaited]
+    waiting: dict[str | None, list[Job]] = {job.name: [] for job in work.first_tasks}
+    ready = list(work.first_tasks)
+    for run in work.runs:
+        waiting.get(run.start, ready).append(run)
     for job in ready:
         pool.submit(job)
     under_way = len(ready)
@@ -120,7 +122,7 @@ def _do(work: Work, pool: Pool, folder: SweepFolder, ended: Ended) -> None:
         under_way -= 1
         folder.save(job, outcome)
         ended(job, outcome.record)
-        for run in (run for run in work.runs if job.only_first and run.start == job.name):
+        for run in waiting[job.name] if job.only_first else []:
             if outcome.record.status == "finished":
                 pool.submit(run)
                 under_way += 1

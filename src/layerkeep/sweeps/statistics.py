@@ -5,8 +5,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy import special
-
 LEVEL = 0.05
 _ROUNDING = 1e-12
 
@@ -39,6 +37,8 @@ def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Differe
     # Accuracies are counts, so a few seeds can agree exactly by chance. That is no proof of no noise.
     if found.std is None or found.std < _ROUNDING:
         return Difference(found.mean, None, None, found.values)
+    from scipy import special  # here, so that every command does not load it at its start
+
     error, freedom = found.std / math.sqrt(len(ours)), len(ours) - 1
     margin = float(special.stdtrit(freedom, 1 - LEVEL / 2)) * error
     p = 2 * float(special.stdtr(freedom, -abs(found.mean) / error))

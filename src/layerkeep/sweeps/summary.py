@@ -40,11 +40,11 @@ class Summary:
     def tally(self) -> str:
         return ", ".join(f"{count} {status}" for status, count in self.counts.items() if count)
 
-    @property
+    @cached_property
     def verdict(self) -> list[str]:
         return [_in_case(case, line) for case in self.cases for line in self._verdict(case)]
 
-    @property
+    @cached_property
     def warnings(self) -> list[str]:
         return [*self._unfinished(), *self._edges(), *self._mixed_conditions(), *self._from_runs()]
 
