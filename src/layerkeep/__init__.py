@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 # A name is imported when it is first used, so that nobody waits for the libraries of the others.
 # A new one goes here and, for type checkers and the docs, into the imports below.
 _NAMES_BY_MODULE = {
+    "assessing.audit_result": ["Audit"],
+    "assessing.auditing": ["audit"],
+    "assessing.update_analysis": ["UpdateAnalysis", "analyze_update"],
     "calling.generation": ["self_generated"],
     "learning.inference": ["LoadedModel", "load_model"],
     "learning_rates": ["parameter_groups"],
     "profiling.comparison": ["Comparison", "compare_profiles"],
     "profiling.layer_profile": ["Profile"],
     "profiling.profiler": ["profile"],
-    "profiling.update_analysis": ["UpdateAnalysis", "analyze_update"],
     "protection.forecast": ["Forecast"],
     "protection.keeper": ["Keeper"],
     "protection.stepping.attachment": ["Handle"],
-    "repairing.audit_result": ["Audit"],
-    "repairing.auditing": ["audit"],
     "repairing.merging": ["merge"],
     "repairing.repairs": ["repair"],
     "schedules": ["Geometric", "Linear", "Measured", "Step", "Uniform"],
@@ -25,6 +25,10 @@ _NAMES_BY_MODULE = {
 }
 
 if TYPE_CHECKING:
+    from layerkeep.assessing.audit_result import Audit as Audit
+    from layerkeep.assessing.auditing import audit as audit
+    from layerkeep.assessing.update_analysis import UpdateAnalysis as UpdateAnalysis
+    from layerkeep.assessing.update_analysis import analyze_update as analyze_update
     from layerkeep.calling.generation import self_generated as self_generated
     from layerkeep.learning.inference import LoadedModel as LoadedModel
     from layerkeep.learning.inference import load_model as load_model
@@ -33,13 +37,9 @@ if TYPE_CHECKING:
     from layerkeep.profiling.comparison import compare_profiles as compare_profiles
     from layerkeep.profiling.layer_profile import Profile as Profile
     from layerkeep.profiling.profiler import profile as profile
-    from layerkeep.profiling.update_analysis import UpdateAnalysis as UpdateAnalysis
-    from layerkeep.profiling.update_analysis import analyze_update as analyze_update
     from layerkeep.protection.forecast import Forecast as Forecast
     from layerkeep.protection.keeper import Keeper as Keeper
     from layerkeep.protection.stepping.attachment import Handle as Handle
-    from layerkeep.repairing.audit_result import Audit as Audit
-    from layerkeep.repairing.auditing import audit as audit
     from layerkeep.repairing.merging import merge as merge
     from layerkeep.repairing.repairs import repair as repair
     from layerkeep.schedules import Geometric as Geometric

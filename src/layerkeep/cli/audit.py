@@ -39,10 +39,10 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure what a fine-tuning made a model forget, and in which layers."""
+    from layerkeep.assessing.inputs import NEEDS_OLD_INPUTS
+    from layerkeep.assessing.kinship import class_names
     from layerkeep.data.examples import Examples
     from layerkeep.models import checkpoint_data, checkpoints
-    from layerkeep.repairing.inputs import NEEDS_OLD_INPUTS
-    from layerkeep.repairing.kinship import class_names
     from layerkeep.reports import writing
     from layerkeep.reports.audit_page import audit_page
     from layerkeep.system.devices import choose_device

@@ -46,9 +46,9 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Join several fine-tunings of one base into one model."""
+    from layerkeep.assessing.kinship import class_names
     from layerkeep.data.examples import Examples
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
-    from layerkeep.repairing.kinship import class_names
     from layerkeep.system.devices import choose_device
 
     if len(tuned) < 2 or len(data) != len(tuned):

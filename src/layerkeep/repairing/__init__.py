@@ -1,1 +1,1 @@
-"""Models that were already fine-tuned: what the update cost, taking that back, and joining several."""
+"""Finished tunings: taking back what one broke, and joining several."""

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
+from layerkeep.assessing.adapters import factors_of, is_down_factor
+from layerkeep.assessing.inputs import NOTHING_SCORED
+from layerkeep.assessing.update import Update, Weights
 from layerkeep.calling.batch_store import BatchStore
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
-from layerkeep.repairing.adapters import factors_of, is_down_factor
 from layerkeep.repairing.front import Point
-from layerkeep.repairing.inputs import NOTHING_SCORED
 from layerkeep.repairing.moments import find_sites, in_groups, measure_moments
 from layerkeep.repairing.solve import solve_site
-from layerkeep.repairing.update import Update, Weights
 from layerkeep.system.errors import LayerkeepError
 
 _TRIES_FOR_A_BUDGET = 6

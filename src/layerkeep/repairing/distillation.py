@@ -12,15 +12,15 @@ import numpy as np
 from torch import nn
 from torch.optim import Adam
 
+from layerkeep.assessing.adapters import factors_of, is_factor
+from layerkeep.assessing.update import Update, Weights
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.precision import full_precision, widen
 from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
 from layerkeep.protection.keeper import Keeper
-from layerkeep.repairing.adapters import factors_of, is_factor
 from layerkeep.repairing.settings import Sizes
-from layerkeep.repairing.update import Update, Weights
 from layerkeep.system.errors import LayerkeepWarning
 
 _BETAS = (0.8, 0.99)  # for a run of a few dozen steps

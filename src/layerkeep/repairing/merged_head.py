@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.repairing.kinship import are_related, class_names
+from layerkeep.assessing.kinship import are_related, class_names
 from layerkeep.repairing.solve import Blend
 
 

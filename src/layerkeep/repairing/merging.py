@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from layerkeep.assessing import adapters, inputs, kinship
+from layerkeep.assessing.sharing import sharing_copy, stop_sharing, tied_ends, untie
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import Forward
-from layerkeep.repairing import adapters, inputs, kinship
 from layerkeep.repairing.merged_head import MergedHead, head_path
 from layerkeep.repairing.moments import find_sites, in_groups, measure_moments
-from layerkeep.repairing.sharing import sharing_copy, stop_sharing, tied_ends, untie
 from layerkeep.repairing.solve import solve_site
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import LayerkeepError

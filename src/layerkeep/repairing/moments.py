@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from layerkeep.assessing.adapters import is_transposed
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
@@ -38,11 +39,6 @@ class Site:
 
 class _Enough(Exception):
     """Ends a forward pass after the last layer that is wanted."""
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer that keeps its weight as inputs × outputs."""
-    return type(layer).__name__ == "Conv1D"
 
 
 def find_sites(objective: Objective, batch: Batch, names: Collection[str]) -> list[Site]:

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerkeep.assessing import inputs
+from layerkeep.assessing.update import Update
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
-from layerkeep.repairing import inputs, settings
+from layerkeep.repairing import settings
 from layerkeep.repairing.candidates import Candidates
 from layerkeep.repairing.distillation import Distillation
 from layerkeep.repairing.front import Front, Point, best_within, knee
-from layerkeep.repairing.update import Update
 from layerkeep.system.checks import check_count, checked_number
 from layerkeep.system.errors import LayerkeepError, warn
 

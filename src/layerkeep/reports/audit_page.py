@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.figure import Figure
 from PIL.Image import Image
 
-from layerkeep.repairing.audit_result import Audit, layer_columns
+from layerkeep.assessing.audit_result import Audit, layer_columns
 from layerkeep.reports.drawing import literal, panels
 from layerkeep.reports.page import Chapter, Column, Page, Picture, Table
 

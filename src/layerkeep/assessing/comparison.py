@@ -10,13 +10,13 @@ import torch
 from scipy import stats
 from torch import Tensor
 
+from layerkeep.assessing.audit_result import Change
+from layerkeep.assessing.inputs import NOTHING_SCORED
 from layerkeep.calling.likelihoods import Bernoulli, Categorical
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.prediction import Prediction
 from layerkeep.calling.reference import Reference
 from layerkeep.calling.sampling import Chunk
-from layerkeep.repairing.audit_result import Change
-from layerkeep.repairing.inputs import NOTHING_SCORED
 from layerkeep.system.errors import LayerkeepError
 
 _LARGEST_LOSS = 700.0  # whose exponential is finite

@@ -6,14 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Objective
-from layerkeep.calling.precision import full_precision
-from layerkeep.calling.probes import Probes
-from layerkeep.calling.sampling import Sample
-from layerkeep.curvature.hessian.sensitivity import top_eigenvalues
-from layerkeep.layers import Layer, LayerSpec, find_layers
-from layerkeep.repairing.adapters import (
+from layerkeep.assessing.adapters import (
     factors_of,
     is_adapter_part,
     is_down_factor,
@@ -21,7 +14,14 @@ from layerkeep.repairing.adapters import (
     owner_of,
     plain_name,
 )
-from layerkeep.repairing.update import Update
+from layerkeep.assessing.update import Update
+from layerkeep.calling.measuring import measuring
+from layerkeep.calling.objective import Objective
+from layerkeep.calling.precision import full_precision
+from layerkeep.calling.probes import Probes
+from layerkeep.calling.sampling import Sample
+from layerkeep.curvature.hessian.sensitivity import top_eigenvalues
+from layerkeep.layers import Layer, LayerSpec, find_layers
 
 
 def layers_of(update: Update, objective: Objective, sample: Sample, spec: LayerSpec) -> list[Layer]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerkeep.assessing import adapters
+from layerkeep.assessing.sharing import share_weights, sharing_copy
 from layerkeep.calling.measuring import same_random_numbers
-from layerkeep.repairing import adapters
-from layerkeep.repairing.sharing import share_weights, sharing_copy
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.wrappers import named_modules, unwrap
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerkeep.assessing import adapters, by_layer, inputs, kinship
+from layerkeep.assessing.audit_result import Audit
+from layerkeep.assessing.comparison import SideBySide
+from layerkeep.assessing.update import Update
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.generation import SelfGenerated
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.layers import LayerSpec
-from layerkeep.repairing import adapters, by_layer, inputs, kinship
-from layerkeep.repairing.audit_result import Audit
-from layerkeep.repairing.comparison import SideBySide
-from layerkeep.repairing.update import Update
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import warn
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.repairing.moments import is_transposed
-from layerkeep.repairing.sharing import sharing_copy, tied_ends, untie
+from layerkeep.assessing.sharing import sharing_copy, tied_ends, untie
 from layerkeep.system.errors import LayerkeepError
 
 _PEFT_PARTS = re.compile(r"^base_model\.model\.|(?:base_layer|original_module|modules_to_save\.[^.]+)\.")
@@ -18,6 +17,11 @@ _OWNER = re.compile(r"(?P<layer>.*)\.(?:lora_\w+|modules_to_save)\.(?P<adapter>[
 _MOVING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 USE_WHOLE = "Merge the adapter with merge_and_unload(), and give the whole model."
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that keeps its weight as inputs × outputs."""
+    return type(layer).__name__ == "Conv1D"
 
 
 def is_peft(model: nn.Module) -> bool:

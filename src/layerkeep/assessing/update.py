@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from layerkeep.assessing import adapters, kinship
+from layerkeep.assessing.adapters import is_down_factor, plain_name
+from layerkeep.assessing.sharing import sharing_copy, stop_sharing
 from layerkeep.calling.prediction import working_dtype
-from layerkeep.repairing import adapters, kinship
-from layerkeep.repairing.adapters import is_down_factor, plain_name
-from layerkeep.repairing.sharing import sharing_copy, stop_sharing
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
