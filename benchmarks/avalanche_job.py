@@ -20,8 +20,8 @@ from avalanche.training import EWC
 from avalanche.training.plugins import EvaluationPlugin
 from torch.utils.data import TensorDataset
 
-from layerkeep.research.runs.experiment import Experiment
-from layerkeep.research.runs.recipe_file import load_recipe
+from layerkeep.apps.research.runs.experiment import Experiment
+from layerkeep.apps.research.runs.recipe_file import load_recipe
 
 
 class HeadPerTask(MultiTaskModule):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from sequences import after_first_task
 
-from layerkeep.research.runs.arguments import build_optimizer
-from layerkeep.research.runs.experiment import Experiment
+from layerkeep.apps.research.runs.arguments import build_optimizer
+from layerkeep.apps.research.runs.experiment import Experiment
 
 NETWORKS = {"cnn": "cifar100-keeper", "mlp": "permuted-mnist-sgd", "mlp-adam": "permuted-mnist-adam"}
 DRIFTS = (0.01, 0.5)

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from layerkeep.research.runs.recipe_file import load_recipe, override
-from layerkeep.research.runs.runner import run_recipe
+from layerkeep.apps.research.runs.recipe_file import load_recipe, override
+from layerkeep.apps.research.runs.runner import run_recipe
 
 FEW = {"data.tasks": 2, "data.train_per_class": 2, "data.test_per_class": 1, "data.validation": 0}
 FEW_STEPS = {"training.epochs": None, "training.steps": 2, "training.batch_size": 4}

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from sequences import kept, reduced
 
-from layerkeep.research.methods.alignment import AligningMethod
-from layerkeep.research.runs.experiment import Experiment
-from layerkeep.research.runs.recipe import Recipe
+from layerkeep.apps.research.methods.alignment import AligningMethod
+from layerkeep.apps.research.runs.experiment import Experiment
+from layerkeep.apps.research.runs.recipe import Recipe
 
 RECIPES = ("nearest-mean", "learn", "slca", "tuna", "class-finetune")
 

@@ -12,9 +12,9 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from layerkeep.research.runs.experiment import Experiment
-from layerkeep.research.runs.recipe import Recipe
-from layerkeep.research.runs.recipe_file import load_recipe
+from layerkeep.apps.research.runs.experiment import Experiment
+from layerkeep.apps.research.runs.recipe import Recipe
+from layerkeep.apps.research.runs.recipe_file import load_recipe
 from layerkeep.system.files import atomic_write
 
 ROOT = Path(__file__).resolve().parents[1]

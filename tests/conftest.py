@@ -45,4 +45,9 @@ def shared_data():
 
 @pytest.fixture
 def pool_in_this_process(monkeypatch):
-    monkeypatch.setattr("layerkeep.research.sweeps.runner.LocalPool", PoolInThisProcess)
+    monkeypatch.setattr("layerkeep.apps.research.sweeps.runner.LocalPool", PoolInThisProcess)
+
+
+@pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -2,8 +2,8 @@
 
 import torch
 
-from layerkeep.heads.fitting import cross_validate, fitted_head
-from layerkeep.heads.statistics import Statistics
+from layerkeep.apps.classifier.heads.fitting import cross_validate, fitted_head
+from layerkeep.apps.classifier.heads.statistics import Statistics
 
 FEATURES = 6
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from layerkeep.research.runs.runner import run_recipe
+from layerkeep.apps.research.runs.runner import run_recipe
 
 
 def run(recipe, folder, **options):

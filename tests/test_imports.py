@@ -50,7 +50,7 @@ assert not loaded, loaded
 assert command("learn", {str(tmp_path / "model")!r}, {str(tmp_path / "missing.csv")!r}) == 2
 """
     modules = modules_after(program)
-    assert "layerkeep.learning" in modules and "layerkeep.research" not in modules
+    assert "layerkeep.apps.classifier.learning" in modules and "layerkeep.apps.research" not in modules
 
 
 def test_type_checkers_see_the_names_that_are_loaded():

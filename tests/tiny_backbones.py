@@ -6,7 +6,7 @@ import timm
 import transformers
 from timm.models._hub import save_for_hf
 
-from layerkeep.data.datasets.local_sets import TEXT5_CLASSES
+from layerkeep.apps.research.datasets.local_sets import TEXT5_CLASSES
 
 WORDS = [f"w{number}" for number in range(40)]
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

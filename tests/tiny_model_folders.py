@@ -15,11 +15,11 @@ from PIL import Image
 from tiny_backbones import WORDS
 
 import layerkeep as lk
+from layerkeep.apps.classifier.folder.manifest import FORMAT_VERSION
+from layerkeep.apps.classifier.learning.options import StartOptions, UpdateOptions
+from layerkeep.apps.classifier.learning.updating import learn_into
 from layerkeep.data.examples import Examples
 from layerkeep.data.readers.sources import read_examples
-from layerkeep.learning.options import StartOptions, UpdateOptions
-from layerkeep.learning.updating import learn_into
-from layerkeep.models.model_folder import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COLOURS = {

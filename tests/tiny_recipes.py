@@ -2,7 +2,7 @@
 
 import tomllib
 
-from layerkeep.research.runs.recipe_file import override, parse_recipe
+from layerkeep.apps.research.runs.recipe_file import override, parse_recipe
 
 TINY_TOML = """
 [data]

@@ -4,10 +4,10 @@ from collections import deque
 
 from tiny_recipes import TINY_TOML
 
-from layerkeep.research.runs.results import Accuracies, History
-from layerkeep.research.sweeps.jobs import Record, work
-from layerkeep.research.sweeps.summary import Summary
-from layerkeep.research.sweeps.sweep_file import load_plan
+from layerkeep.apps.research.runs.results import Accuracies, History
+from layerkeep.apps.research.sweeps.jobs import Record, work
+from layerkeep.apps.research.sweeps.summary import Summary
+from layerkeep.apps.research.sweeps.sweep_file import load_plan
 
 EWC = """
 [protection]

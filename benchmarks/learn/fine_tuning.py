@@ -7,7 +7,7 @@ from sequences import DataSet, examples_of, mean, quiet
 from torch import nn
 from torch.nn import functional
 
-from layerkeep.learning.reading import read_through
+from layerkeep.apps.classifier.learning.reading import read_through
 
 BATCH, RATE, HEAD_RATE, SCALE = 32, 1e-4, 1e-3, 16
 

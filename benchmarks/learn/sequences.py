@@ -17,17 +17,17 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
+from layerkeep.apps.classifier.export.exporting import linear_classifier
+from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
+from layerkeep.apps.classifier.learning import teaching
+from layerkeep.apps.classifier.learning.answers import answers_to, least_familiarity
+from layerkeep.apps.classifier.learning.class_changes import ClassChanges, change
+from layerkeep.apps.classifier.learning.learner import Learner
+from layerkeep.apps.classifier.learning.options import UpdateOptions
+from layerkeep.apps.classifier.learning.reading import Reading, read_through
+from layerkeep.apps.classifier.network.starting import open_classifier
 from layerkeep.data.examples import Examples
 from layerkeep.data.readers.text_files import plain_text
-from layerkeep.learning import teaching
-from layerkeep.learning.answers import answers_to, least_familiarity
-from layerkeep.learning.class_changes import ClassChanges, change
-from layerkeep.learning.exporting import linear_classifier
-from layerkeep.learning.learner import Learner
-from layerkeep.learning.options import UpdateOptions
-from layerkeep.learning.reading import Reading, read_through
-from layerkeep.models.starting import open_classifier
-from layerkeep.models.update_summary import UpdateSummary
 
 CACHE = Path("runs/benchmarks/learn")
 

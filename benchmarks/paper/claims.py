@@ -24,7 +24,7 @@ from effects import (
 from regimes import MANY_SEEDS, REGIMES
 
 import layerkeep as lk
-from layerkeep.research.sweeps.points import Difference, paired_difference
+from layerkeep.apps.research.sweeps.points import Difference, paired_difference
 
 STABLE_RANKS = 0.7  # the rank correlation below which a profile's advice warns
 Rows = Iterator[tuple[str, str, str]]

@@ -7,8 +7,8 @@ import ledger
 import sweeps
 from regimes import MANY_SEEDS, SCHEDULES, SEEDS
 
+from layerkeep.apps.research.sweeps.points import Difference, paired_difference
 from layerkeep.profiling.comparison import condition_number
-from layerkeep.research.sweeps.points import Difference, paired_difference
 
 # In points of accuracy. It stands in where the paper claims a gain, or none, without giving a size.
 SIZE_THAT_MATTERS = 2.0

@@ -13,8 +13,8 @@ from effects import gain, kappa, mean, runs, text
 from matplotlib.axes import Axes
 from regimes import ALL_SCHEDULES, REGIMES, SCHEDULES, Regime
 
+from layerkeep.apps.research.sweeps.points import Difference, holm
 from layerkeep.reports.drawing import panels, style
-from layerkeep.research.sweeps.points import Difference, holm
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PENALTIES = {"l2": "L2", "fisher": "diagonal Fisher", "kronecker": "Kronecker"}

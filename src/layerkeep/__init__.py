@@ -10,7 +10,7 @@ _NAMES_BY_MODULE = {
     "assessing.auditing": ["audit"],
     "assessing.update_analysis": ["UpdateAnalysis", "analyze_update"],
     "calling.generation": ["self_generated"],
-    "learning.inference": ["LoadedModel", "load_model"],
+    "apps.classifier.learning.inference": ["LoadedModel", "load_model"],
     "learning_rates": ["parameter_groups"],
     "profiling.comparison": ["Comparison", "compare_profiles"],
     "profiling.layer_profile": ["Profile"],
@@ -25,13 +25,13 @@ _NAMES_BY_MODULE = {
 }
 
 if TYPE_CHECKING:
+    from layerkeep.apps.classifier.learning.inference import LoadedModel as LoadedModel
+    from layerkeep.apps.classifier.learning.inference import load_model as load_model
     from layerkeep.assessing.audit_result import Audit as Audit
     from layerkeep.assessing.auditing import audit as audit
     from layerkeep.assessing.update_analysis import UpdateAnalysis as UpdateAnalysis
     from layerkeep.assessing.update_analysis import analyze_update as analyze_update
     from layerkeep.calling.generation import self_generated as self_generated
-    from layerkeep.learning.inference import LoadedModel as LoadedModel
-    from layerkeep.learning.inference import load_model as load_model
     from layerkeep.learning_rates import parameter_groups as parameter_groups
     from layerkeep.profiling.comparison import Comparison as Comparison
     from layerkeep.profiling.comparison import compare_profiles as compare_profiles

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from tiny_sweeps import PoolInThisProcess, write_sweep
 
-from layerkeep.research.sweeps.folder import SweepFolder
-from layerkeep.research.sweeps.jobs import Conditions
-from layerkeep.research.sweeps.runner import run_sweep
-from layerkeep.research.sweeps.sweep_file import load_plan
+from layerkeep.apps.research.sweeps.folder import SweepFolder
+from layerkeep.apps.research.sweeps.jobs import Conditions
+from layerkeep.apps.research.sweeps.runner import run_sweep
+from layerkeep.apps.research.sweeps.sweep_file import load_plan
 
 pytestmark = pytest.mark.usefixtures("pool_in_this_process")
 RECIPE = Path(__file__).parents[1] / "promises" / "stored-adaptive-sweep.toml"
@@ -47,7 +47,7 @@ def test_a_sweep_stopped_after_every_job_ends_with_the_same_plan(tmp_path, monke
     def stop(_job, _record):
         raise InterruptedError
 
-    monkeypatch.setattr("layerkeep.research.sweeps.runner.LocalPool", counted)
+    monkeypatch.setattr("layerkeep.apps.research.sweeps.runner.LocalPool", counted)
     records = run_sweep(plan, whole, CPU)
     assert len(pools) == 1
     for _ in range(len(records) + len(plan.seeds)):

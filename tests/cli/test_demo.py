@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from layerkeep.research.runs import demo
-from layerkeep.research.runs.recipe_file import override
-from layerkeep.research.runs.runner import run_recipe
+from layerkeep.apps.research.runs import demo
+from layerkeep.apps.research.runs.recipe_file import override
+from layerkeep.apps.research.runs.runner import run_recipe
 
 
 @pytest.fixture(autouse=True)

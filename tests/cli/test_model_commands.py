@@ -12,7 +12,7 @@ import transformers
 from tiny_model_folders import probes, sample, save_start, two_updates, write_data
 
 import layerkeep as lk
-from layerkeep.learning.learner import Learner
+from layerkeep.apps.classifier.learning.learner import Learner
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from layerkeep import LayerkeepError
-from layerkeep.models.adapters import AdaptedBackbone
-from layerkeep.models.starting import open_backbone, reset_final_norm
+from layerkeep.apps.research.methods.adapters import AdaptedBackbone
+from layerkeep.models.backbones import open_backbone, reset_final_norm
 
 PHOTO = np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
 

@@ -12,7 +12,7 @@ from huggingface_hub import errors
 
 from layerkeep import LayerkeepError
 from layerkeep.models import loading, weight_files
-from layerkeep.models.starting import open_backbone
+from layerkeep.models.backbones import open_backbone
 
 
 def without_response(kind):

@@ -7,12 +7,12 @@ import pytest
 from tiny_sweeps import plan_of, summary_of
 
 import layerkeep as lk
+from layerkeep.apps.research.sweeps.jobs import Record
+from layerkeep.apps.research.sweeps.points import spread
 from layerkeep.reports.page import Chapter, Column, Page, Table
 from layerkeep.reports.sweep_page import sweep_page
 from layerkeep.reports.sweep_plots import curve_keys, plot_curves
 from layerkeep.reports.writing import write_report
-from layerkeep.research.sweeps.jobs import Record
-from layerkeep.research.sweeps.points import spread
 
 NASTY = '=<script>alert("1")</script> $\\frac{$ 50% a_b & ../漢\x1b'
 ALPHAS = 'protection.schedule = { name = "geometric", alpha = [1, 2] }\n'

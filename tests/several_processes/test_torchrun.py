@@ -10,7 +10,7 @@ import pytest
 import torch
 from run_folders import interrupt, outcome, run
 
-from layerkeep.research.runs.recipe_file import load_recipe
+from layerkeep.apps.research.runs.recipe_file import load_recipe
 
 # An odd batch, so that the ranks' parts differ.
 RECIPE = """

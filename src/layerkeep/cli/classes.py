@@ -31,8 +31,8 @@ def classes(
     as_json: JsonFlag = False,
 ) -> None:
     """List the classes of the model in DIR, or change them as its next version. Options may be repeated."""
-    from layerkeep.learning.class_changes import ClassChanges, change_classes, class_sizes
-    from layerkeep.models.model_folder import ModelFolder
+    from layerkeep.apps.classifier.folder.manifest import ModelFolder
+    from layerkeep.apps.classifier.learning.class_changes import ClassChanges, change_classes, class_sizes
 
     with only_results_on_stdout():
         renames, merges = ([(pair[0], pair[1]) for pair in pairs or ()] for pairs in (rename, merge))

@@ -18,7 +18,7 @@ from layerkeep.cli.options import (
 from layerkeep.cli.output import ROWS_SHOWN, percent, print_json, print_line, print_table, shortened
 
 if TYPE_CHECKING:
-    from layerkeep.learning.comparison import VersionComparison
+    from layerkeep.apps.classifier.learning.comparison import VersionComparison
 
 
 def compare(
@@ -37,9 +37,9 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the inputs that two versions of the model in DIR answer differently."""
-    from layerkeep.learning.comparison import chosen_versions, compare_versions, read_any
-    from layerkeep.models.model_folder import ModelFolder
-    from layerkeep.models.stored import load_classifier
+    from layerkeep.apps.classifier.folder.manifest import ModelFolder
+    from layerkeep.apps.classifier.folder.stored import load_classifier
+    from layerkeep.apps.classifier.learning.comparison import chosen_versions, compare_versions, read_any
     from layerkeep.system.devices import choose_device
 
     if html:

@@ -9,7 +9,7 @@ from layerkeep.cli.output import percent, print_json, print_table, stdout
 
 def demo(device: Device = "auto", as_json: JsonFlag = False) -> None:
     """Measure a small network's layers, then learn a task sequence with and without protection. Offline."""
-    from layerkeep.research.runs.demo import CANDIDATES, RECIPE, profile_after_first_task, try_method
+    from layerkeep.apps.research.runs.demo import CANDIDATES, RECIPE, profile_after_first_task, try_method
 
     profile = profile_after_first_task(device)
     if not as_json:

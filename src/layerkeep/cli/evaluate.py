@@ -23,7 +23,7 @@ from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
 if TYPE_CHECKING:
-    from layerkeep.learning.evaluation import Evaluation
+    from layerkeep.apps.classifier.learning.evaluation import Evaluation
 
 
 def evaluate(
@@ -47,9 +47,9 @@ def evaluate(
         raise LayerkeepError(
             f"--min-accuracy is a share from 0 to 1, as in 0.9 for 90%; got {min_accuracy:g}."
         )
-    from layerkeep.learning.evaluation import evaluate_on, read_checks
-    from layerkeep.models.model_folder import ModelFolder
-    from layerkeep.models.stored import load_classifier
+    from layerkeep.apps.classifier.folder.manifest import ModelFolder
+    from layerkeep.apps.classifier.folder.stored import load_classifier
+    from layerkeep.apps.classifier.learning.evaluation import evaluate_on, read_checks
     from layerkeep.system.devices import choose_device
 
     if html:

@@ -22,7 +22,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a version as files that need no layerkeep."""
-    from layerkeep.learning.exporting import export_version
+    from layerkeep.apps.classifier.export.exporting import export_version
 
     with only_results_on_stdout():
         version, files = export_version(folder, out, version, onnx=onnx, exact=exact)

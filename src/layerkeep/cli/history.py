@@ -8,7 +8,7 @@ from layerkeep.cli.output import nats, percent, print_json, print_line, print_ta
 
 def history(folder: Folder, as_json: JsonFlag = False) -> None:
     """List the versions of the model in DIR."""
-    from layerkeep.models.model_folder import ModelFolder
+    from layerkeep.apps.classifier.folder.manifest import ModelFolder
 
     stored = ModelFolder(folder)
     manifest = stored.manifest

@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from layerkeep.apps.classifier.folder.manifest import Version
+from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
+from layerkeep.apps.classifier.learning.options import StartOptions, UpdateOptions
 from layerkeep.cli.notices import only_results_on_stdout, print_note, print_warning, progress_bars
 from layerkeep.cli.options import (
     DataDir,
@@ -19,9 +22,6 @@ from layerkeep.cli.options import (
     LabelSeparator,
 )
 from layerkeep.cli.output import nats, percent, print_json, print_line, print_table
-from layerkeep.learning.options import StartOptions, UpdateOptions
-from layerkeep.models.model_folder import Version
-from layerkeep.models.update_summary import UpdateSummary
 from layerkeep.system.user_text import listing
 
 _LAYERS_SHOWN = 3
@@ -72,8 +72,8 @@ def learn(
     as_json: JsonFlag = False,
 ) -> None:
     """Teach the model in DIR new data, as its next version."""
+    from layerkeep.apps.classifier.learning.updating import correct_in, learn_into
     from layerkeep.data.readers.sources import read_examples
-    from layerkeep.learning.updating import correct_in, learn_into
 
     settings = UpdateOptions(budget=budget, replay=replay, epochs=epochs, seed=seed, device=device)
     start = StartOptions(model, calibration, classes, weights, image_size, max_length)

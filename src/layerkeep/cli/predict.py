@@ -17,7 +17,7 @@ from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import printable, spreadsheet_cell
 
 if TYPE_CHECKING:
-    from layerkeep.learning.answers import Answer
+    from layerkeep.apps.classifier.learning.answers import Answer
 
 _Rows = Iterable[tuple[str, "Answer"]]
 
@@ -36,10 +36,10 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Give the likeliest class of each input."""
+    from layerkeep.apps.classifier.folder.manifest import ModelFolder
+    from layerkeep.apps.classifier.folder.stored import load_classifier
+    from layerkeep.apps.classifier.learning.answers import answers_for, described
     from layerkeep.data.readers.unlabelled import read_inputs
-    from layerkeep.learning.answers import answers_for, described
-    from layerkeep.models.model_folder import ModelFolder
-    from layerkeep.models.stored import load_classifier
     from layerkeep.system.devices import choose_device
 
     if as_csv and as_json:

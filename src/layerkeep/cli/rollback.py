@@ -18,7 +18,7 @@ def rollback(
     as_json: JsonFlag = False,
 ) -> None:
     """Go to another version of the model in DIR. Later versions stay, and can be returned to."""
-    from layerkeep.learning.writer import roll_back
+    from layerkeep.apps.classifier.folder.writer import roll_back
 
     previous, current = roll_back(folder, version)
     if as_json:

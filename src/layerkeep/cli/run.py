@@ -11,7 +11,7 @@ from layerkeep.cli.options import DataDir, Device, JsonFlag, Overrides, TensorBo
 from layerkeep.cli.output import percent, print_json, print_table, stdout
 
 if TYPE_CHECKING:
-    from layerkeep.research.runs.results import Results
+    from layerkeep.apps.research.runs.results import Results
 
 
 def run(
@@ -31,8 +31,8 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Learn one task sequence. Repeat the command to resume a run that was stopped."""
-    from layerkeep.research.runs.recipe_file import fingerprint, load_recipe
-    from layerkeep.research.runs.runner import launched_group, run_recipe
+    from layerkeep.apps.research.runs.recipe_file import fingerprint, load_recipe
+    from layerkeep.apps.research.runs.runner import launched_group, run_recipe
     from layerkeep.system.distributed import Ranks
 
     recipe = load_recipe(recipe_path, parse_overrides(overrides))

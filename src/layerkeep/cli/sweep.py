@@ -11,8 +11,8 @@ from layerkeep.cli.output import print_json, print_line, print_table
 from layerkeep.system.errors import LayerkeepError
 
 if TYPE_CHECKING:
-    from layerkeep.research.sweeps.summary import Summary
-    from layerkeep.research.sweeps.work import Work
+    from layerkeep.apps.research.sweeps.summary import Summary
+    from layerkeep.apps.research.sweeps.work import Work
 
 
 def sweep(
@@ -37,14 +37,14 @@ def sweep(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a grid of settings over seeds, and compare its arms. Repeat the command to resume."""
-    from layerkeep.research.runs.board import require_tensorboard
-    from layerkeep.research.sweeps.folder import SweepFolder
-    from layerkeep.research.sweeps.jobs import Conditions
-    from layerkeep.research.sweeps.runner import run_sweep
-    from layerkeep.research.sweeps.search import search
-    from layerkeep.research.sweeps.summary import Summary
-    from layerkeep.research.sweeps.sweep_file import load_plan
-    from layerkeep.research.sweeps.work import work_left
+    from layerkeep.apps.research.runs.board import require_tensorboard
+    from layerkeep.apps.research.sweeps.folder import SweepFolder
+    from layerkeep.apps.research.sweeps.jobs import Conditions
+    from layerkeep.apps.research.sweeps.runner import run_sweep
+    from layerkeep.apps.research.sweeps.search import search
+    from layerkeep.apps.research.sweeps.summary import Summary
+    from layerkeep.apps.research.sweeps.sweep_file import load_plan
+    from layerkeep.apps.research.sweeps.work import work_left
 
     if jobs and scheduler:
         raise LayerkeepError("--jobs counts local processes, and a cluster has its own workers. Remove it.")

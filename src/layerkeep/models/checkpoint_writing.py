@@ -8,7 +8,8 @@ from typing import Any
 
 from safetensors.torch import save_model
 
-from layerkeep.models import export, loading
+from layerkeep.apps.classifier.export import weights as export
+from layerkeep.models import loading
 from layerkeep.models.checkpoints import Checkpoint
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library

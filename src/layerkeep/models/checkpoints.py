@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import torch
 
+from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
+from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.data.examples import Examples
 from layerkeep.models import loading, peft_folders, sources
-from layerkeep.models.model_folder import MANIFEST, ModelFolder
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
-from layerkeep.models.stored import load_classifier
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 

@@ -19,16 +19,16 @@ from safetensors.torch import load_model
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
+from layerkeep.apps.classifier.folder.stored import load_classifier
+from layerkeep.apps.classifier.network.trained import listed_names
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.precision import full_precision
 from layerkeep.data.examples import Examples
 from layerkeep.models import loading
-from layerkeep.models.model_folder import MANIFEST, ModelFolder
 from layerkeep.models.networks import medium_cnn, mlp, small_cnn
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
-from layerkeep.models.stored import load_classifier
-from layerkeep.models.trained import listed_names
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.extras import library
 from layerkeep.system.out_of_memory import raise_if_out_of_memory

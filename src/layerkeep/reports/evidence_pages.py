@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from layerkeep.apps.classifier.learning.comparison import VersionComparison
+from layerkeep.apps.classifier.learning.evaluation import Evaluation
 from layerkeep.data.examples import Examples
-from layerkeep.learning.comparison import VersionComparison
-from layerkeep.learning.evaluation import Evaluation
 from layerkeep.reports.page import Chapter, Column, Gallery, Page, Part, Table, Thumbnail
 
 _MOST_THUMBNAILS = 300

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from layerkeep.models.model_folder import Manifest, Version, read_manifest
+from layerkeep.apps.classifier.folder.manifest import Manifest, Version, read_manifest
 from layerkeep.reports.drawing import name_ticks, panels, style
 from layerkeep.reports.page import Chapter, Column, Page, Picture, Table
 

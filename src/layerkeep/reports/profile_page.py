@@ -11,11 +11,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from pydantic import ValidationError
 
+from layerkeep.apps.research.runs.results import Profiles, first_trained
 from layerkeep.profiling.folder import ProfileFolder, StoredProfile
 from layerkeep.profiling.layer_profile import Profile
 from layerkeep.reports.drawing import legend, literal, name_ticks, panels, style, write_cells
 from layerkeep.reports.page import Chapter, Column, Page, Picture, Table
-from layerkeep.research.runs.results import Profiles, first_trained
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.text_table import number
 

@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from layerkeep.apps.research.runs.recipe import Recipe
+from layerkeep.apps.research.runs.results import Scores
+from layerkeep.apps.research.runs.run_folder import RunFolder
+from layerkeep.apps.research.sweeps.plan import value_text
+from layerkeep.apps.research.sweeps.sweep_file import flattened
 from layerkeep.reports.drawing import legend, literal, panels, style, write_cells
 from layerkeep.reports.page import Chapter, Column, Page, Picture, Table
 from layerkeep.reports.profile_page import profiles_over_tasks
-from layerkeep.research.runs.recipe import Recipe
-from layerkeep.research.runs.results import Scores
-from layerkeep.research.runs.run_folder import RunFolder
-from layerkeep.research.sweeps.plan import value_text
-from layerkeep.research.sweeps.sweep_file import flattened
 
 _MOST_TASKS_WITH_NUMBERS = 12
 _COLUMNS = 3

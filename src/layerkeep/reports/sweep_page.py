@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from layerkeep.apps.research.sweeps.comparison import Arm, Case
+from layerkeep.apps.research.sweeps.plan import short_name, value_text, varying_keys
+from layerkeep.apps.research.sweeps.points import Point
+from layerkeep.apps.research.sweeps.summary import Summary
 from layerkeep.reports.page import Chapter, Column, Page, Picture, Table
 from layerkeep.reports.profile_page import profiles_over_tasks
 from layerkeep.reports.run_page import mean_matrix, plot_matrices, recipe_table
 from layerkeep.reports.sweep_plots import curve_keys, has_trade_off, plot_curves, plot_swings, plot_trade_off
-from layerkeep.research.sweeps.comparison import Arm, Case
-from layerkeep.research.sweeps.plan import short_name, value_text, varying_keys
-from layerkeep.research.sweeps.points import Point
-from layerkeep.research.sweeps.summary import Summary
 
 _MOST_MATRICES = 12
 _BRIEF = ("case", "arm", "chosen setting", "difference", "finding", "dropped")

@@ -7,10 +7,10 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from layerkeep.apps.research.sweeps.comparison import Case, Fragility, Swing
+from layerkeep.apps.research.sweeps.plan import is_number, short_name, value_text, varying_keys
+from layerkeep.apps.research.sweeps.points import Point, best
 from layerkeep.reports.drawing import legend, literal, panels, style
-from layerkeep.research.sweeps.comparison import Case, Fragility, Swing
-from layerkeep.research.sweeps.plan import is_number, short_name, value_text, varying_keys
-from layerkeep.research.sweeps.points import Point, best
 
 _MOST_LINES = 10
 _MOST_TICKS = 9

@@ -12,16 +12,16 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from layerkeep.models.model_folder import MANIFEST
+from layerkeep.apps.classifier.folder.manifest import MANIFEST
+from layerkeep.apps.research.runs.run_folder import RunFolder
+from layerkeep.apps.research.sweeps.folder import SweepFolder
+from layerkeep.apps.research.sweeps.summary import Summary
 from layerkeep.profiling.folder import ProfileFolder
 from layerkeep.reports.model_page import model_page
 from layerkeep.reports.page import Gallery, Page, Part, Picture, Table
 from layerkeep.reports.profile_page import profile_page
 from layerkeep.reports.run_page import run_page
 from layerkeep.reports.sweep_page import sweep_page
-from layerkeep.research.runs.run_folder import RunFolder
-from layerkeep.research.sweeps.folder import SweepFolder
-from layerkeep.research.sweeps.summary import Summary
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.files import atomic_write
 from layerkeep.system.user_text import file_name, printable

@@ -6,8 +6,8 @@ import pytest
 from saved_data import pairs, png, write
 
 from layerkeep import LayerkeepError, LayerkeepWarning
+from layerkeep.apps.classifier.learning.safety import class_warnings
 from layerkeep.data.readers.labels import MAX_CLASSES
-from layerkeep.learning.safety import class_warnings
 
 pytestmark = [pytest.mark.usefixtures("empty_folder"), pytest.mark.filterwarnings("error")]
 

@@ -1,0 +1,1 @@
+"""The classifier of `layerkeep learn`, from its data to its export."""

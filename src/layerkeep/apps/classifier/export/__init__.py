@@ -1,0 +1,1 @@
+"""A version of a classifier as files that need no layerkeep."""

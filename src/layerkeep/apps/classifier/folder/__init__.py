@@ -1,0 +1,1 @@
+"""The folder that holds the versions of a classifier."""

@@ -1,0 +1,111 @@
+"""The signs that an update should not be shipped unchecked."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from layerkeep.apps.classifier.heads.statistics import Labels
+from layerkeep.apps.classifier.learning.knowledge import Knowledge
+from layerkeep.apps.classifier.learning.reading import Reading
+from layerkeep.data.readers.label_doubts import spelling_key
+from layerkeep.system.user_text import listing, quoted_listing
+
+_SAFE_DRIFT = 0.1
+_FEWEST_SAMPLES = 5
+_LOWEST_SHARE_ABOVE_CHANCE = 0.25
+_HARMLESS_LOSS = 0.05
+_CONFUSED_SHARE = 0.2
+_CHANCE_REPEATS = 0.25  # short texts do come again
+_SEPARATORS = ";|,+"
+
+
+def repetition_warnings(before: Knowledge, reading: Reading, labels: Sequence[Labels]) -> Iterator[str]:
+    """Of data that is an earlier update's, or that holds it as a growing or a mended table does."""
+    learned = {(each, group) for group, own in before.fingerprints.items() for each in own}
+    inputs, samples = {each for each, _ in learned}, zip(reading.fingerprints.tolist(), labels, strict=True)
+    repeated = [sample for sample in samples if sample[0] in inputs]
+    # The data of a class that was removed counts only once when it comes again.
+    if reading.checksum in before.checksums and set(labels) <= before.statistics.groups.keys():
+        yield (
+            "This data has been learned before, so it now counts twice and the validation accuracy is too "
+            "high. To learn it in another way, roll back to before it first."
+        )
+    elif len(repeated) > _CHANCE_REPEATS * len(labels):
+        relabelled = sum(sample not in learned for sample in repeated)
+        remedy = (
+            f"{relabelled} of them had another label. To move those, roll back and learn them with --correct."
+            if relabelled
+            else "Unless they really came again, roll back and give only the new ones."
+        )
+        yield f"{len(repeated)} of the {len(labels)} samples were learned before, and count twice. {remedy}"
+
+
+def drift_warnings(drift: float | None, budget: float | None) -> Iterator[str]:
+    if drift is not None and drift > (limit := budget or _SAFE_DRIFT):
+        yield (
+            f"The old predictions are forecast to have drifted by {drift:.2g} nats, more than {limit:g}. "
+            "Evaluate on old data if you have any, or learn again with a lower --budget."
+        )
+
+
+def accuracy_warnings(accuracy: float | None, frozen: float | None, held: int, classes: int) -> Iterator[str]:
+    """`frozen` is the accuracy with the backbone as it was, and `classes` counts those of the new data."""
+    if accuracy is None or frozen is None:
+        yield "No class has samples to spare for validation, so the update is unchecked. Add samples."
+        return
+    chance = 1 / max(classes, 2)
+    if accuracy < chance + _LOWEST_SHARE_ABOVE_CHANCE * (1 - chance):
+        yield (
+            f"Only {accuracy:.0%} of the held-out samples are classified correctly. Check the labels, or "
+            "add samples."
+        )
+    if frozen - accuracy > max(_HARMLESS_LOSS, 2 / held):
+        yield (
+            f"Training the backbone lowered the validation accuracy from {frozen:.0%} to {accuracy:.0%}. "
+            "Learn again with --epochs 0."
+        )
+
+
+def class_warnings(old: Sequence[str], new: Mapping[str, float], former: Mapping[str, str]) -> Iterator[str]:
+    """`new` gives the samples of each new class, and `former` today's name for a class's earlier one."""
+    if scarce := [name for name, count in new.items() if count < _FEWEST_SAMPLES]:
+        yield f"Fewer than {_FEWEST_SAMPLES} samples teach {quoted_listing(scarce)}. Add samples."
+    spellings = {spelling_key(name): name for name in old}
+    for name in new:
+        if name in former:
+            yield (
+                f"{name!r} became {former[name]!r} earlier, and is now learned as a new class. If they are "
+                "one, join them with `layerkeep classes --merge`."
+            )
+        elif (twin := spellings.setdefault(spelling_key(name), name)) != name:
+            yield f"{name!r} and {twin!r} are learned as two classes. If they are one, spell them alike."
+    classes = {*old, *new}
+    for separator in _SEPARATORS:
+        if joined := [
+            n for n in new if separator in n and {p.strip() for p in n.split(separator)} <= classes
+        ]:
+            yield (
+                f"{quoted_listing(joined)} is learned as one class. If that is several labels, roll back and "
+                f"learn with --label-separator '{separator}'."
+            )
+
+
+def confusion_warnings(
+    sizes: Mapping[str, int], touched: Collection[str], shares: Tensor, rivals: Tensor
+) -> Iterator[str]:
+    """Each class is expected to lose its `shares` to its `rivals`. Only pairs with a `touched` one count."""
+    classes = list(sizes)
+    pairs: dict[frozenset[str], str] = {}
+    for place in shares.nan_to_num().argsort(descending=True, stable=True).tolist():
+        own, rival = classes[place], classes[int(rivals[place])]
+        # One mistake among a handful of samples says little.
+        if shares[place] > max(_CONFUSED_SHARE, 1.5 / (sizes[own] or math.inf)) and (
+            own in touched or rival in touched
+        ):
+            pairs.setdefault(frozenset((own, rival)), f"{own!r} for {rival!r} ({shares[place]:.0%})")
+    if pairs:
+        yield (
+            f"The model is likely to mistake {listing(list(pairs.values()), 5)}. If two names mean the same, "
+            "join them with `layerkeep classes --merge`. Otherwise add samples of both."
+        )

@@ -1,0 +1,181 @@
+"""One update: from a learner and new data to the learner that knows it too."""
+
+import itertools
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
+from layerkeep.apps.classifier.heads.fitting import Setting, cross_validate
+from layerkeep.apps.classifier.heads.forecast import counting
+from layerkeep.apps.classifier.heads.statistics import Statistics
+from layerkeep.apps.classifier.learning import safety
+from layerkeep.apps.classifier.learning.fine_tuning import BATCH_SIZE, fine_tune, moved_layers
+from layerkeep.apps.classifier.learning.learner import Learner
+from layerkeep.apps.classifier.learning.options import UpdateOptions
+from layerkeep.apps.classifier.learning.reading import ProgressCallback, read_through
+from layerkeep.apps.classifier.learning.reservoir import Reservoir
+from layerkeep.apps.classifier.learning.summaries import summary_of
+from layerkeep.apps.classifier.learning.trial import trial_rows, try_training
+from layerkeep.apps.classifier.learning.validation import NewData
+from layerkeep.data.examples import Examples
+from layerkeep.data.samples import ExampleSamples, Samples
+from layerkeep.system.devices import choose_device, derive_seed, keep_freed_memory, repeatable
+from layerkeep.system.errors import LayerkeepError
+from layerkeep.training.loop import DivergedError, Engine
+
+
+@dataclass
+class Update:
+    learner: Learner
+    examples: Examples
+    options: UpdateOptions
+    progress: ProgressCallback
+
+    def __post_init__(self) -> None:
+        self.start, self.model, self._number = (
+            time.perf_counter(),
+            self.learner.model,
+            len(self.learner.knowledge.checksums),
+        )
+        self.engine = Engine(choose_device(self.options.device), BATCH_SIZE)
+        self.model.require_kind(self.examples.kind)
+        keep_freed_memory()
+        self.model.to(self.engine.device)
+
+    def seed(self, purpose: str) -> int:
+        return derive_seed(self.options.seed, purpose, self._number)
+
+    def samples(self, groups: Tensor) -> ExampleSamples:
+        return ExampleSamples(self.examples, torch.arange(self.examples.count), groups, self.model.encoder)
+
+    def remember(self, groups: Tensor, checksum: bytes) -> None:
+        """The data's checksum, the samples for replay, and if the update trains, the Keeper's measurement."""
+        learner, samples, seed = self.learner, self.samples(groups), self.seed("remembering")
+        knowledge = learner.knowledge
+        reservoir = knowledge.reservoir.offered(samples, self.options.replay, seed + 1)
+        learner.knowledge = replace(
+            knowledge, checksums=[*knowledge.checksums, checksum], reservoir=reservoir
+        )
+        if self.options.epochs:
+            learner.protection.consolidate(
+                self.model, self.engine, samples, seed, "Protecting", self.progress
+            )
+        learner.is_all_protected = bool(self.options.epochs)
+
+
+def learn(update: Update) -> UpdateSummary:
+    learner, model, examples, options = update.learner, update.model, update.examples, update.options
+    old = learner.knowledge.statistics.classes
+    data = NewData.dealt(learner.knowledge.statistics, examples.label_sets(), update.seed("validation"))
+    if not old and not data.groups.any():
+        raise LayerkeepError(
+            f"The data has only the class {', '.join(data.labels[0])!r}. A first update needs two or more."
+        )
+    keep = trial_rows(data, update.seed("trial")).tolist() if options.epochs is None else []
+    reading = first = read_through(model, examples, update.progress, keep=frozenset(keep))
+    repetition = safety.repetition_warnings(learner.knowledge, reading, data.labels)
+    statistics = data.statistics(reading.features)
+    checked = cross_validate(statistics)
+    frozen_setting, drift = checked.setting, 0.0 if old else None
+
+    if options.epochs:
+        try:
+            moved = _train(
+                update, data, first.features, options.epochs, update.samples(data.groups).part(~data.held)
+            )
+        except DivergedError as error:
+            raise LayerkeepError("Training diverged. Learn with --epochs 0, or another model.") from error
+        drift = learner.protection.keeper(model).forecast().total if old else None
+        backbone, reading = "trained", reading.again(model, examples, update.progress)
+    else:
+        train = partial(_train, update, data, first.features, 1)
+        backbone, reading, moved = try_training(
+            model, examples, data, reading, checked.setting, train, update.progress
+        )
+    if backbone == "trained":
+        learner.shared_backbone, learner.knowledge = None, replace(learner.knowledge, fingerprints={})
+        statistics = data.statistics(reading.features)
+        checked = cross_validate(statistics)
+
+    # A trained backbone has seen every fold but the first.
+    folds = data.folds.where(data.held, -1) if backbone == "trained" else data.folds
+    answers = torch.full_like(folds, -1)
+    for fold in range(int(folds.max()) + 1):
+        answers[folds == fold] = data.scores(reading.features, checked.setting, fold).argmax(1)
+    is_right = answers == data.groups
+    accuracy = frozen = _share(is_right[folds >= 0])
+    if backbone == "trained" and accuracy is not None:
+        frozen = _share(data.are_right(first.features, frozen_setting))
+
+    statistics = _rescaled(statistics, data, reading.features)
+    mistakes = counting(
+        learner.knowledge.mistakes, data.earlier, statistics, checked.setting, data.groups, answers
+    )
+    learner.knowledge = replace(learner.knowledge, mistakes=mistakes)
+    learner.knowledge = learner.knowledge.recognising(reading.fingerprints, data.labels)
+    if options.epochs:
+        learner.use_linear_head(statistics)
+    update.remember(data.groups, reading.checksum)
+    learner.refit(statistics, checked)
+
+    names = {name for labels in data.labels for name in labels}
+    warnings = itertools.chain(
+        repetition,
+        safety.drift_warnings(drift, options.budget),
+        safety.accuracy_warnings(accuracy, frozen, int(data.held.sum()), len(names)),
+    )
+    return summary_of(
+        learner.knowledge,
+        checked,
+        old,
+        names,
+        update.start,
+        warnings,
+        samples=examples.count,
+        validation_samples=int(data.held.sum()),
+        validation_accuracy=_share(is_right[data.held]),
+        drift=drift,
+        moved_layers=moved,
+        backbone=backbone,
+    )
+
+
+def _train(
+    update: Update, data: NewData, features: Tensor, epochs: int, samples: Samples
+) -> dict[str, float]:
+    """Against the linear head of the data that is not held out. Returns how the layers moved."""
+    learner, model, options, keeper = update.learner, update.model, update.options, None
+    if data.earlier.groups:
+        if not learner.is_all_protected:
+            # The data of an update that did not train was not measured. The new inputs stand in for it.
+            learner.use_linear_head(data.earlier)
+            inputs, seed = update.samples(torch.zeros_like(data.groups)), update.seed("catching up")
+            learner.protection.consolidate(model, update.engine, inputs, seed, "Measuring", update.progress)
+        keeper = learner.protection.keeper(model)
+        keeper.budget = options.budget
+    learner.use_linear_head(_rescaled(data.statistics(features, without_fold=0), data, features))
+    reservoir = Reservoir.empty() if options.replay == 0 else learner.knowledge.reservoir
+    seed = update.seed("training")
+
+    def report(step: int, steps: int, loss: float) -> None:
+        update.progress("Training", step, steps, f"loss {loss:.3f}")
+
+    with moved_layers(model) as moved, repeatable(seed, update.engine.device):
+        fine_tune(model, keeper, update.engine, samples, reservoir, epochs, seed, report)
+    return moved
+
+
+def _rescaled(statistics: Statistics, data: NewData, features: Tensor) -> Statistics:
+    """Where the statistics cannot tell how sure the head may be, the held-out samples have their say."""
+    if not statistics.pooled or not data.held.any():
+        return statistics
+    scores = data.scores(features, Setting())
+    return replace(statistics, pooled=statistics.pooled.validated(scores, data.groups[data.held]))
+
+
+def _share(right: Tensor) -> float | None:
+    return right.double().mean().item() if len(right) else None

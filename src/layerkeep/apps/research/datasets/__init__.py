@@ -1,0 +1,1 @@
+"""The data sets of recipes, and the streams of tasks that are made of them."""

@@ -1,0 +1,1 @@
+from saved_models import learned, samples, source  # noqa: F401
