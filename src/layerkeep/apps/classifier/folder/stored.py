@@ -66,18 +66,6 @@ def stored_classes(folder: Path) -> list[str]:
     return list(json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))["classes"])
 
 
-def require_storable(model: NamedClassifier) -> None:
-    """Before any training. timm runs some models at a size at which it refuses to save them."""
-    if isinstance(model.encoder, ImageEncoder) and network_type(model.backbone) == "timm":
-        resolve = library("timm", "vision").data.resolve_input_data_config
-        try:
-            resolve(model.backbone, args=timm_data_config(model.encoder))
-        except ValueError as error:
-            raise LayerkeepError(
-                f"timm cannot store this model ({error}). Leave out --image-size, or choose another --model."
-            ) from error
-
-
 def explained_write(folder: Path) -> AbstractContextManager[None]:
     remedy = "Check the free space and the permissions there."
     return loading.explained_error(f"Could not write the model to {folder}", remedy)

@@ -6,14 +6,14 @@ from typing import Literal
 
 import torch
 
-from layerkeep.apps.classifier.folder.stored import require_storable
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.apps.classifier.network.trained import open_trained
-from layerkeep.data.encoders import MAX_IMAGE_SIZE, MAX_TOKENS
-from layerkeep.models.features import has_earlier_stage
+from layerkeep.data.encoders import MAX_IMAGE_SIZE, MAX_TOKENS, ImageEncoder
+from layerkeep.models.features import has_earlier_stage, network_type
 from layerkeep.models.loading import explained_load, load_backbone
-from layerkeep.models.preprocessing import fit_encoder
+from layerkeep.models.preprocessing import fit_encoder, timm_data_config
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.extras import library
 
 
 def open_classifier(
@@ -49,5 +49,17 @@ def open_classifier(
             network = load_backbone(source, kind, weights)
             encoder = fit_encoder(network, source, kind, image_size, max_length)
             model = NamedClassifier(network, encoder, has_earlier_stage(network, encoder))
-    require_storable(model)
+    _require_storable(model)
     return model.eval()
+
+
+def _require_storable(model: NamedClassifier) -> None:
+    """Before any training. timm runs some models at a size at which it refuses to save them."""
+    if isinstance(model.encoder, ImageEncoder) and network_type(model.backbone) == "timm":
+        resolve = library("timm", "vision").data.resolve_input_data_config
+        try:
+            resolve(model.backbone, args=timm_data_config(model.encoder))
+        except ValueError as error:
+            raise LayerkeepError(
+                f"timm cannot store this model ({error}). Leave out --image-size, or choose another --model."
+            ) from error
