@@ -5,7 +5,7 @@ from torch import distributions, nn
 
 import layerkeep as lk
 from layerkeep.calling.likelihoods import FAMILIES, fisher_columns
-from layerkeep.calling.objective import Objective
+from layerkeep.kinds import objective_of
 
 DISTRIBUTIONS = {
     "categorical": lambda rows: distributions.Categorical(logits=rows),
@@ -15,7 +15,7 @@ DISTRIBUTIONS = {
 
 
 def predicted(outputs, targets, likelihood=None, loss=None):
-    objective = Objective(nn.Linear(1, 1), lambda *_: outputs, likelihood, loss)
+    objective = objective_of(nn.Linear(1, 1), lambda *_: outputs, likelihood, loss)
     return objective.predict((outputs, targets))
 
 
@@ -141,7 +141,7 @@ def test_targets_that_do_not_fit_are_named(shape, targets, likelihood, message):
 
 
 def test_a_reduced_loss_and_calls_that_cannot_be_guessed_are_named():
-    inputs, targets, objective = torch.randn(2, 3), torch.tensor([0, 1]), Objective(nn.Linear(3, 3))
+    inputs, targets, objective = torch.randn(2, 3), torch.tensor([0, 1]), objective_of(nn.Linear(3, 3))
     with pytest.raises(lk.LayerkeepError, match="reduction='none'"):
         predicted(inputs, targets, loss=F.cross_entropy).losses()
     for batch in ((inputs, targets, targets), {"pixels": inputs, "labels": targets}):

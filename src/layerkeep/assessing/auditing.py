@@ -13,7 +13,9 @@ from layerkeep.assessing.update import Update
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.generation import SelfGenerated
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward, Objective
+from layerkeep.calling.objective import Forward
+from layerkeep.kinds import kind_of, objective_of
+from layerkeep.kinds.classifier import class_names
 from layerkeep.layers import LayerSpec
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import warn
@@ -67,22 +69,23 @@ def audit(
         True
     """
     update = _update(base, tuned)
-    is_text = inputs.is_language_model(update.base)
-    samples = (_PASSAGES if is_text else _SAMPLES) if samples is None else samples
+    kind = kind_of(update.base, likelihood)
+    samples = (_PASSAGES if kind.writes_text else _SAMPLES) if samples is None else samples
     check_count("samples", samples)
     if data is None:
-        data = inputs.written_by(update.base, tokenizer, samples, seed)
+        data = kind.stand_in(update.base, tokenizer, samples, seed)
     before, sample = inputs.drawn(update.base, data, samples, seed, forward, likelihood)
-    after = Objective(update.model, forward, before.likelihood)
+    after = objective_of(update.model, forward, before.likelihood)
 
-    both = SideBySide(before, after, tokenizer, classes or kinship.class_names(update.model))
+    kind = kind_of(update.base, before.likelihood)
+    both = SideBySide(before, after, kind, tokenizer, classes or class_names(update.model))
     with measuring(update.base), measuring(update.model):
         for chunk in sample:
             both.add(chunk)
     drift, interval = both.drift()
     changes = sorted(both.changes, key=lambda change: (-change.drift, change.index))
 
-    few = sample.part(0, _PASSAGES_BY_LAYER if is_text else _SAMPLES_BY_LAYER)
+    few = sample.part(0, _PASSAGES_BY_LAYER if kind.writes_text else _SAMPLES_BY_LAYER)
     found = by_layer.layers_of(update, after, few, layers)
     alone = by_layer.drifts_alone(update, after, few, found, seed)
     total, is_generated = sum(alone.values()), isinstance(data, SelfGenerated)
@@ -96,8 +99,8 @@ def audit(
         moved={layer.name: by_layer.distance(update, layer) for layer in found},
         eigenvalues=by_layer.eigenvalues_of(update, after, few, found, seed) if eigenvalues else None,
         changes=[change for change in changes[:_CHANGES] if change.drift > 0],
-        accuracy=both.accuracy(),
-        perplexity=None if is_generated else both.perplexity(),
+        accuracy=both.accuracy() if kind.score == "accuracy" else None,
+        perplexity=both.perplexity() if kind.score == "perplexity" and not is_generated else None,
     )
 
 

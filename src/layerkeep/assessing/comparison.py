@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import stats
-from torch import Tensor
 
 from layerkeep.assessing.audit_result import Change
 from layerkeep.assessing.inputs import NOTHING_SCORED
-from layerkeep.calling.likelihoods import Bernoulli, Categorical
+from layerkeep.calling.likelihoods import Categorical
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.prediction import Prediction
 from layerkeep.calling.reference import Reference
 from layerkeep.calling.sampling import Chunk
+from layerkeep.kinds.kind import Kind
 from layerkeep.system.errors import LayerkeepError
 
 _LARGEST_LOSS = 700.0  # whose exponential is finite
@@ -26,6 +26,7 @@ _LARGEST_LOSS = 700.0  # whose exponential is finite
 class SideBySide:
     before: Objective
     after: Objective
+    kind: Kind
     tokenizer: Any
     classes: Sequence[str] | None
     changes: list[Change] = field(default_factory=list)
@@ -47,8 +48,11 @@ class SideBySide:
             own = (owners == owner).nonzero()[:, 0]
             worst = int(divergences[own].argmax())
             shown = self._input(chunk, old, owner, len(own) - worst), divergences[own].mean().item()
-            predictions = (self._likeliest(each, each.scored.rows[own[worst]]) for each in (old, new))
-            self.changes.append(Change(int(chunk.indices[owner]), *shown, *predictions))
+            answers = (
+                self.kind.shown_answer(each, each.scored.rows[own[worst]], self.tokenizer, self.classes)
+                for each in (old, new)
+            )
+            self.changes.append(Change(int(chunk.indices[owner]), *shown, *answers))
             self._units.append(len(own))
 
     def drift(self) -> tuple[float, tuple[float, float] | None]:
@@ -63,39 +67,20 @@ class SideBySide:
         return mean, (max(0.0, mean - float(error)), mean + float(error))
 
     def accuracy(self) -> tuple[float, float] | None:
-        if not self._labelled or self.before.likelihood == "causal-lm":
+        if not self._labelled:
             return None
         before, after = (self._hits / self._labelled).tolist()
         return before, after
 
     def perplexity(self) -> tuple[float, float] | None:
-        if not self._labelled or self.before.likelihood != "causal-lm":
+        if not self._labelled:
             return None
         before, after = (math.exp(min(loss / self._labelled, _LARGEST_LOSS)) for loss in self._losses)
         return before, after
 
     def _input(self, chunk: Chunk, prediction: Prediction, row: int, from_end: int) -> str:
-        """A language model's ends before the scored token that is `from_end` from the last."""
-        tokens = chunk.batch.get("input_ids") if isinstance(chunk.batch, Mapping) else None
-        if self.tokenizer is None or tokens is None:
+        if self.tokenizer is None or not isinstance(chunk.batch, Mapping) or "input_ids" not in chunk.batch:
             return f"sample {chunk.indices[row] + 1}"
-        mask = chunk.batch.get("attention_mask")
-        is_shown = torch.ones_like(tokens[row]).bool() if mask is None else mask[row].bool().clone()
-        if prediction.likelihood != "causal-lm":
-            return str(self.tokenizer.decode(tokens[row][is_shown], skip_special_tokens=True))
-        is_scored = is_shown & (prediction.targets[row].to(tokens.device) >= 0)
-        is_shown[int(is_scored.nonzero()[-from_end]) :] = False
-        return str(self.tokenizer.decode(tokens[row][is_shown]))
-
-    def _likeliest(self, prediction: Prediction, outputs: Tensor) -> str:
-        if not isinstance(prediction.family, Categorical | Bernoulli):
-            return ", ".join(f"{value:.3g}" for value in outputs[:3].tolist())
-        chances = outputs.sigmoid() if isinstance(prediction.family, Bernoulli) else outputs.softmax(0)
-        best = int(chances.argmax())
-        if self.classes and best < len(self.classes):
-            name = self.classes[best]
-        elif self.tokenizer is not None and prediction.likelihood.endswith("-lm"):
-            name = repr(self.tokenizer.decode([best]))
-        else:
-            name = str(best)
-        return f"{name} ({chances[best]:.0%})"
+        sample = {key: chunk.batch[key][row] for key in chunk.batch.keys() & {"input_ids", "attention_mask"}}
+        targets = None if prediction.targets is None else prediction.targets[row]
+        return self.kind.shown_input(sample, self.tokenizer, targets, from_end)

@@ -2,45 +2,21 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import nn
 
 from layerkeep.calling.batches import Batch
-from layerkeep.calling.generation import self_generated
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.sampling import Sample, draw
+from layerkeep.kinds import objective_of
 from layerkeep.system.errors import LayerkeepError, explaining
-
-_PASSAGE_LENGTH = 64
 
 NOTHING_SCORED = (
     "Every label of the data is -100 or masked. Give data that is scored. If prompts are so long that their "
     "completions are cut off, raise --max-length."
 )
-NEEDS_OLD_INPUTS = (
-    "Only a language model can write its own old data. Give some inputs of the kind that the base was made "
-    "for (--old DATA). They need no labels."
-)
-
-
-def is_language_model(model: nn.Module) -> bool:
-    inner: Any = model
-    return bool(getattr(inner, "can_generate", bool)()) and not inner.config.is_encoder_decoder
-
-
-def written_by(base: Any, tokenizer: Any, samples: int, seed: int) -> Iterable[Batch]:
-    if not is_language_model(base):
-        raise LayerkeepError(NEEDS_OLD_INPUTS)
-    if tokenizer is None:
-        raise LayerkeepError(
-            "Without old data, the base model writes some itself, which takes its tokenizer. Pass tokenizer=."
-        )
-    context = getattr(base.config.get_text_config(), "max_position_embeddings", None) or _PASSAGE_LENGTH * 2
-    length = min(_PASSAGE_LENGTH, context // 2)  # a chat template needs room too
-    return self_generated(base, tokenizer, samples=samples, length=length, seed=seed, distributed=False)
 
 
 def drawn(
@@ -73,7 +49,7 @@ def first_call(
     likelihood: str | None = None,
 ) -> tuple[Objective, Sample]:
     """The draw and the model's first call on it, which is where data that does not fit shows."""
-    objective, sample = Objective(model, forward, likelihood), draw(data, samples, seed, distributed=False)
+    objective, sample = objective_of(model, forward, likelihood), draw(data, samples, seed, distributed=False)
     _check_tokens(model, sample)
     with _explained_misfit(), measuring(model):
         return objective, objective.in_small_chunks(sample)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from layerkeep.assessing import adapters
 from layerkeep.assessing.sharing import share_weights, sharing_copy
 from layerkeep.calling.measuring import same_random_numbers
+from layerkeep.kinds import kind_of
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.wrappers import named_modules, unwrap
 
@@ -51,7 +52,7 @@ def checked_base(base: Any, tuned: nn.Module) -> nn.Module:
 
 def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
     """`resize_token_embeddings(len(tokenizer))` cuts off a language model's spare rows. The base follows."""
-    if all(getattr(model, "can_generate", bool)() for model in (base, tuned)):
+    if all(kind_of(model).writes_text for model in (base, tuned)):
         before, after = (len(model.get_input_embeddings().weight) for model in (base, tuned))
         if (1 - _MOST_PADDING) * before <= after < before:
             base = sharing_copy(base)
@@ -106,13 +107,3 @@ def require_related(role: str, before: Mapping[str, Tensor], after: Mapping[str,
             f"The models do not belong together: {role} has the base's architecture, but unrelated weights. "
             f"{SAME_BASE}"
         )
-
-
-def class_names(model: Any) -> list[str] | None:
-    """What a Transformers, timm or `layerkeep learn` classifier calls its outputs, if anything."""
-    labels = getattr(getattr(model, "config", None), "id2label", None) or {}
-    names = [str(name) for _, name in sorted(labels.items())]
-    if names and names != [f"LABEL_{number}" for number in range(len(names))]:
-        return names
-    others = getattr(model, "pretrained_cfg", {}).get("label_names") or getattr(model, "classes", None)
-    return [str(name) for name in others] if isinstance(others, list) else None

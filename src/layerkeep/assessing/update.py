@@ -9,6 +9,7 @@ from layerkeep.assessing import adapters, kinship
 from layerkeep.assessing.adapters import is_down_factor, plain_name
 from layerkeep.assessing.sharing import sharing_copy, stop_sharing
 from layerkeep.calling.prediction import working_dtype
+from layerkeep.kinds.classifier import class_names
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
@@ -144,7 +145,7 @@ def _check_adapters(tuned: nn.Module) -> None:
 
 
 def _check_classes(base: nn.Module, tuned: nn.Module) -> None:
-    old, new = kinship.class_names(base), kinship.class_names(tuned)
+    old, new = class_names(base), class_names(tuned)
     if old and new and new[: len(old)] != old:
         raise LayerkeepError(
             f"The base's classes are {listing(old)}, and the tuned model's are {listing(new)}. Drift needs "

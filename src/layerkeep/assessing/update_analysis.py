@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward, Objective
+from layerkeep.calling.objective import Forward
 from layerkeep.calling.precision import full_precision
 from layerkeep.calling.prediction import Loss, working_dtype
 from layerkeep.calling.sampling import draw
@@ -23,6 +23,7 @@ from layerkeep.curvature.hessian.sensitivity import (
     solve_layers,
     warn_if_unconverged,
 )
+from layerkeep.kinds import objective_of
 from layerkeep.layers import LayerSpec
 from layerkeep.profiling.profiler import survey_layers
 from layerkeep.system.checks import checked_number
@@ -180,7 +181,7 @@ def analyze_update(
     for scale in scales:
         checked_number("Each of scales", scale, positive=True)
     change = _difference(model, updated)
-    objective = Objective(model, forward, likelihood, loss)
+    objective = objective_of(model, forward, likelihood, loss)
     sample = draw(data, samples, seed)
     with measuring(model), full_precision(model, copy_frozen=False):
         found = survey_layers(objective, sample, layers)

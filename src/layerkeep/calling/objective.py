@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from layerkeep.calling.batches import (
 )
 from layerkeep.calling.layout_advice import layout_advice
 from layerkeep.calling.likelihoods import FAMILIES, Family
-from layerkeep.calling.prediction import IGNORED_LABEL, Loss, Prediction
+from layerkeep.calling.prediction import Loss, Prediction, output_tensor
 from layerkeep.calling.sampling import Sample
 from layerkeep.system.errors import LayerkeepError, unknown_choice
 from layerkeep.system.out_of_memory import raise_if_out_of_memory
@@ -35,26 +35,27 @@ _MOST_OUTPUTS = {"cpu": 2**23}
 _MOST_OUTPUTS_ON_A_DEVICE = 2**26
 
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError)
-_TARGET_KEYS = ("labels", "label")
-_BY_PROBLEM_TYPE = {
-    "regression": "gaussian",
-    "single_label_classification": "categorical",
-    "multi_label_classification": "bernoulli",
-}
-_BY_CLASS_NAME = {
-    "ForMaskedLM": "masked-lm",
-    "ForTokenClassification": "masked-lm",
-    "ForCausalLM": "causal-lm",
-    "LMHeadModel": "causal-lm",
-}
+TARGET_KEYS = ("labels", "label")
+
+
+class Reading(Protocol):
+    """What the model's kind says about its outputs. `kinds.kind.Kind` explains each part."""
+
+    @property
+    def likelihood(self) -> str | None: ...
+    def arguments(self, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
+    def outputs(self, result: Any) -> Tensor: ...
+    def targets(self, batch: Mapping[str, Any]) -> Any: ...
+    def mask(self, batch: Mapping[str, Any]) -> Tensor | None: ...
 
 
 class Objective:
-    """How to call a model on a batch, and what its outputs mean."""
+    """How to call a model on a batch, and what its outputs mean. `kinds.objective_of` makes one."""
 
     def __init__(
         self,
         model: nn.Module,
+        reading: Reading,
         forward: Forward | None = None,
         likelihood: str | None = None,
         loss: Loss | None = None,
@@ -68,7 +69,7 @@ class Objective:
         self.likelihood = likelihood
         """As given, or as inferred at the first prediction that needs it."""
         self._forward, self._loss, self._is_likelihood_given = forward, loss, likelihood is not None
-        self._declared = _declared_likelihood(self.model)
+        self._reading = reading
         self._virtual_tokens = _virtual_tokens(self.model)
         self._has_unbounded_targets = False
 
@@ -92,12 +93,11 @@ class Objective:
         result = self._forward(self.model, inputs) if self._forward else self._call(inputs)
         targets, mask = _targets_of(batch), None
         if isinstance(batch, Mapping):
-            if not _is_encoder_decoder(self.model):
-                mask = batch.get("attention_mask")
-            if targets is None and (self.likelihood or self._declared) == "causal-lm":
-                targets = _next_tokens(batch)
+            mask = self._reading.mask(batch)
+            targets = self._reading.targets(batch) if targets is None else targets
         return Prediction(
             result,
+            output_tensor if self._forward else self._reading.outputs,
             targets,
             batch_size(batch),
             mask,
@@ -175,12 +175,7 @@ class Objective:
         if not isinstance(inputs, Mapping):
             are_arguments = isinstance(inputs, tuple | list) and not isinstance(inputs, Entries)
             return self.model(*inputs) if are_arguments else self.model(inputs)
-        # An encoder-decoder model makes its decoder's inputs from the labels.
-        hidden = () if _is_encoder_decoder(self.model) else _TARGET_KEYS
-        arguments = {key: value for key, value in inputs.items() if key not in hidden}
-        if self._declared == "causal-lm" and self._takes("use_cache"):
-            # With a cache, Transformers lets the documents of a packed row see each other.
-            arguments.setdefault("use_cache", False)
+        arguments = self._reading.arguments(self.model, inputs)
         try:
             inspect.signature(self.model.forward).bind(**arguments)
         except TypeError as error:
@@ -190,23 +185,19 @@ class Objective:
             ) from error
         return self.model(**arguments)
 
-    def _takes(self, keyword: str) -> bool:
-        inner: Any = self.model
-        inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
-        return keyword in inspect.signature(type(inner).forward).parameters
-
     def _name_likelihood(self, prediction: Prediction) -> str:
         if self.likelihood is None:
             self.likelihood = self._infer(prediction.outputs, prediction.targets)
         return self.likelihood
 
     def _infer(self, outputs: Tensor, targets: Any) -> str:
-        if self._declared and (outputs.ndim == 3) == self._declared.endswith("-lm"):
-            return self._declared
+        # A user's module or forward= may make something else of what the model inside it returns.
+        declared, is_by_token = self._reading.likelihood, outputs.ndim == 3
+        if declared and (is_by_token if declared.endswith("-lm") else not (is_by_token and self._forward)):
+            return declared
         if isinstance(targets, list):
-            with contextlib.suppress(
-                TypeError, ValueError, RuntimeError
-            ):  # strings, or a dict for each sample
+            # They may be strings, or a dict for each sample.
+            with contextlib.suppress(TypeError, ValueError, RuntimeError):
                 targets = torch.as_tensor(targets)
         described = "no targets"
         if isinstance(targets, Tensor):
@@ -229,24 +220,12 @@ class Objective:
 
 def _targets_of(batch: Batch) -> Any:
     if isinstance(batch, Mapping):
-        return next((batch[key] for key in _TARGET_KEYS if key in batch), None)
+        return next((batch[key] for key in TARGET_KEYS if key in batch), None)
     return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-
-
-def _next_tokens(batch: Mapping[str, Any]) -> Any:
-    """Without labels every token is scored, but for those that open a document in a packed row."""
-    tokens, positions = batch.get("input_ids"), batch.get("position_ids")
-    if isinstance(tokens, Tensor) and isinstance(positions, Tensor) and positions.shape == tokens.shape:
-        return tokens.masked_fill(positions == 0, IGNORED_LABEL)
-    return tokens
 
 
 def _is_unbounded(targets: Any) -> bool:
     return isinstance(targets, Tensor) and not bool(((targets >= 0) & (targets <= 1)).all())
-
-
-def _is_encoder_decoder(model: nn.Module) -> bool:
-    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
 def _virtual_tokens(model: nn.Module) -> int:
@@ -255,19 +234,3 @@ def _virtual_tokens(model: nn.Module) -> int:
         if hasattr(type(module), "active_peft_config"):
             return getattr(module.active_peft_config, "num_virtual_tokens", 0) or 0
     return 0
-
-
-def _declared_likelihood(model: nn.Module) -> str | None:
-    """What a Hugging Face model, perhaps inside PEFT or a user's module, says about itself."""
-    for module in model.modules():
-        config, class_name = getattr(module, "config", None), type(module).__name__
-        if config is None:
-            continue
-        if class_name.endswith("ForConditionalGeneration"):
-            return "masked-lm" if _is_encoder_decoder(module) else "causal-lm"
-        for ending, likelihood in _BY_CLASS_NAME.items():
-            if class_name.endswith(ending):
-                return likelihood
-        if declared := _BY_PROBLEM_TYPE.get(getattr(config, "problem_type", None) or ""):
-            return declared
-    return None

@@ -56,6 +56,7 @@ class Scored(NamedTuple):
 class Prediction:
     result: Any
     """What the model returned."""
+    choose_outputs: Callable[[Any], Tensor]
     targets: Any
     size: int
     attention_mask: Tensor | None
@@ -66,7 +67,7 @@ class Prediction:
 
     @cached_property
     def outputs(self) -> Tensor:
-        outputs = output_tensor(self.result)
+        outputs = self.choose_outputs(self.result)
         if len(outputs) != self.size:
             raise LayerkeepError(
                 f"The model returned shape {tuple(outputs.shape)} for {self.size} samples. "

@@ -39,9 +39,9 @@ def audit(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure what a fine-tuning made a model forget, and in which layers."""
-    from layerkeep.assessing.inputs import NEEDS_OLD_INPUTS
-    from layerkeep.assessing.kinship import class_names
     from layerkeep.data.examples import Examples
+    from layerkeep.kinds.classifier import class_names
+    from layerkeep.kinds.kind import NEEDS_OLD_INPUTS
     from layerkeep.models import checkpoint_data, checkpoints
     from layerkeep.reports import writing
     from layerkeep.reports.audit_page import audit_page
@@ -53,16 +53,16 @@ def audit(
         writing.require_replaceable(html)
     place = choose_device(device)
     with only_results_on_stdout():
-        is_text = checkpoints.is_language_model(base, tuned)
-        if old is None and not is_text:
+        kind = checkpoints.kind_of_tuning(base, tuned)
+        if old is None and not kind.reads_rows:
             raise LayerkeepError(NEEDS_OLD_INPUTS)
         data = (
             None
             if old is None
-            else checkpoint_data.read_data(old, is_text, data_dir, input_column, label_column)
+            else checkpoint_data.read_data(old, kind, data_dir, input_column, label_column)
         )
         examples = data if isinstance(data, Examples) else None
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], examples, place, weights)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, examples, place, weights)
         labels = (
             checkpoint_data.labels_for(before, examples, class_names(before.model), max_length)
             if examples

@@ -46,8 +46,8 @@ def merge(
     as_json: JsonFlag = False,
 ) -> None:
     """Join several fine-tunings of one base into one model."""
-    from layerkeep.assessing.kinship import class_names
     from layerkeep.data.examples import Examples
+    from layerkeep.kinds.classifier import class_names
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
     from layerkeep.system.devices import choose_device
 
@@ -59,12 +59,14 @@ def merge(
     checkpoint_writing.require_free(out, (base, *tuned, *data))
     place = choose_device(device)
     with only_results_on_stdout():
-        is_text = checkpoints.is_language_model(base, tuned[0])
-        read = [checkpoint_data.read_data(source, is_text, data_dir, input_column) for source in data]
+        kind = checkpoints.kind_of_tuning(base, tuned[0])
+        read = [checkpoint_data.read_data(source, kind, data_dir, input_column) for source in data]
         if len({each.kind for each in read if isinstance(each, Examples)}) > 1:
             raise LayerkeepError("The data is of several kinds, such as images and texts. Give one kind.")
         examples = read[0] if isinstance(read[0], Examples) else None
-        start, tunings = checkpoints.open_checkpoints(base, tuned, examples, place, weights, needs_head=False)
+        start, tunings = checkpoints.open_checkpoints(
+            base, tuned, kind, examples, place, weights, needs_head=False
+        )
         checkpoints.require_one_vocabulary(tunings)
         pairs = [
             (tuning.model, checkpoint_data.batches_for(tuning, own, max_length))

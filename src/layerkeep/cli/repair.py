@@ -42,15 +42,15 @@ def repair(
     checkpoint_writing.require_free(out, filter(None, (base, tuned, new, old)))
     place, fronts = choose_device(device), []  # type: ignore[var-annotated]
     with only_results_on_stdout():
-        is_text = checkpoints.is_language_model(base, tuned)
-        new_data = checkpoint_data.read_data(new, is_text, data_dir, input_column)
-        old_data = None if old is None else checkpoint_data.read_data(old, is_text, data_dir, input_column)
+        kind = checkpoints.kind_of_tuning(base, tuned)
+        new_data = checkpoint_data.read_data(new, kind, data_dir, input_column)
+        old_data = None if old is None else checkpoint_data.read_data(old, kind, data_dir, input_column)
         examples = new_data if isinstance(new_data, Examples) else None
         if examples and isinstance(old_data, Examples) and old_data.kind != examples.kind:
             raise LayerkeepError(
                 f"{new} holds {examples.kind} data, and {old} {old_data.kind} data. Give one kind."
             )
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], examples, place, weights)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, examples, place, weights)
         options: dict[str, Any] = {"budget": budget, "strength": strength, "steps": steps, "samples": samples}
         with stderr.status("Repairing"):
             repaired = lk.repair(

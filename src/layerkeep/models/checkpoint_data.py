@@ -17,6 +17,7 @@ from layerkeep.data.readers.language_rows import LanguageRow, read_language_rows
 from layerkeep.data.readers.listing import images_under
 from layerkeep.data.readers.sources import local_path, read_examples
 from layerkeep.data.readers.unlabelled import read_inputs
+from layerkeep.kinds.kind import Kind
 from layerkeep.models import sources
 from layerkeep.models.checkpoints import Checkpoint
 from layerkeep.models.language_batches import language_batches
@@ -28,13 +29,13 @@ Data: TypeAlias = Examples | list[LanguageRow]
 
 def read_data(
     source: str,
-    is_for_language_model: bool,
+    kind: Kind,
     data_dir: Path | None,
     input_column: str | None,
     label_column: str | None = None,
 ) -> Data:
     """Labels are optional, so loose images and lines of text will do too."""
-    if is_for_language_model:
+    if kind.reads_rows:
         return read_language_rows(source, input_column)
     path = local_path(source)
     if path.is_file() and path.suffix.lower() == ".txt" and not label_column:

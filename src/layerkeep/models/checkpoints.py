@@ -13,6 +13,9 @@ import torch
 from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
 from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.data.examples import Examples
+from layerkeep.kinds import stored_kind
+from layerkeep.kinds.classifier import Classifier
+from layerkeep.kinds.kind import Kind
 from layerkeep.models import loading, peft_folders, sources
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
 from layerkeep.system.errors import LayerkeepError
@@ -34,14 +37,12 @@ class Checkpoint:
     adapter_has_embeddings: bool = False
 
 
-def is_language_model(base: str, tuned: str) -> bool:
-    """Whether the tuning is a causal language model. It needs no data to tell."""
+def kind_of_tuning(base: str, tuned: str) -> Kind:
+    """From the configurations alone, so that the data can be read before the weights."""
     for source in (base, tuned):
         _refuse_pickle(source)
     if peft_folders.is_adapter(base):
         raise LayerkeepError(f"{base} is an adapter. Give the whole model that it was trained on first.")
-    if peft_folders.is_adapter(tuned) and peft_folders.task_of(tuned) == "SEQ_CLS":
-        return False
     source = base if _needs_base(tuned) else tuned
     libraries = [_library_of(each) for each in (base, source)]
     if len(set(libraries) - {"torch"}) > 1:
@@ -49,14 +50,24 @@ def is_language_model(base: str, tuned: str) -> bool:
             f"The models do not belong together: {base} is from {libraries[0]}, and {tuned} from "
             f"{libraries[1]}. Give the model that it was fine-tuned from as the base."
         )
-    if libraries[1] != "transformers":
-        return False
-    return sources.is_causal(_config(source))
+    task = peft_folders.task_of(tuned) if peft_folders.is_adapter(tuned) else "the stored one"
+    if libraries[1] != "transformers" or task == "SEQ_CLS":
+        return Classifier(None)
+    kind = stored_kind(_config(source)) or Classifier(None)
+    if kind.auto_class("text") is not None:
+        return kind
+    if task is None:  # the base was only an encoder for it
+        return Classifier(None)
+    raise LayerkeepError(
+        f"{tuned} is a {kind.name}, which the commands do not load. Load it in Python, and call layerkeep's "
+        "function of the same name."
+    )
 
 
 def open_checkpoints(
     base: str,
     tunings: list[str],
+    kind: Kind,
     examples: Examples | None,
     device: torch.device,
     weights: Path | None = None,
@@ -76,7 +87,7 @@ def open_checkpoints(
     def opened(source: str, weights: Path | None = None, head: str = "own") -> Checkpoint:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            found = _open(source, examples, weights, dtype, head)
+            found = _open(source, kind, examples, weights, dtype, head)
         return replace(found, stored_dtype=stored_dtype)
 
     def tuning(source: str) -> Checkpoint:
@@ -147,17 +158,19 @@ def _config(source: str) -> Any:
         return loading.load_config(source)
 
 
-def _open(source: str, examples: Examples | None, weights: Path | None, dtype: Any, head: str) -> Checkpoint:
+def _open(
+    source: str, kind: Kind, examples: Examples | None, weights: Path | None, dtype: Any, head: str
+) -> Checkpoint:
     """`head` is "own", "optional" for a base that may be a bare encoder, or "new" to give that one a head."""
-    kind = _library_of(source)
-    if kind == "transformers":
+    origin = _library_of(source)
+    if origin == "transformers":
         with _explained(source):
-            return _from_transformers(source, examples, weights, dtype, head)
+            return _from_transformers(source, kind, examples, weights, dtype, head)
     if examples is None:
-        raise LayerkeepError(f"The models do not belong together: only {source} is not a language model.")
-    if kind == "torch":
+        raise LayerkeepError(f"The models do not belong together: only {source} is not a {kind.name}.")
+    if origin == "torch":
         return Checkpoint(sources.open_model(source, examples, weights=weights).model, "torch", source)
-    if kind == "layerkeep":
+    if origin == "layerkeep":
         found = Checkpoint(load_classifier(ModelFolder(Path(source)).network()), "layerkeep", source)
         found.model.require_kind(examples.kind)
     else:
@@ -170,18 +183,14 @@ def _open(source: str, examples: Examples | None, weights: Path | None, dtype: A
 
 
 def _from_transformers(
-    source: str, examples: Examples | None, weights: Path | None, dtype: Any, head: str
+    source: str, kind: Kind, examples: Examples | None, weights: Path | None, dtype: Any, head: str
 ) -> Checkpoint:
     transformers, config = library("transformers", "hf"), loading.load_config(source)
-    auto = loading.auto_classifier(examples.kind) if examples else transformers.AutoModelForCausalLM
-    has_head = (
-        (config.architectures or [""])[0].endswith("Classification")
-        if examples
-        else sources.is_causal(config)
-    )
+    auto = getattr(transformers, kind.auto_class(examples.kind if examples else "text") or "")
+    has_head = type(stored_kind(config)) is type(kind)
     if not has_head and head == "own":
         raise LayerkeepError(
-            f"{source} is not a {'classifier' if examples else 'language model'}, so it has no such "
+            f"{source} is not a {kind.name}, so it has no such "
             "predictions to drift from. Give two checkpoints that were both trained with their head."
         )
     if not has_head and head == "optional":

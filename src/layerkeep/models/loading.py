@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from layerkeep.kinds.classifier import Classifier
 from layerkeep.models import weight_files
 from layerkeep.models.features import as_network
 from layerkeep.system.errors import LayerkeepError
@@ -78,8 +79,7 @@ def load_config(source: str) -> Any:
 
 
 def auto_classifier(kind: str) -> Any:
-    task = "Sequence" if kind == "text" else "Image"
-    return getattr(library("transformers", "hf"), f"AutoModelFor{task}Classification")
+    return getattr(library("transformers", "hf"), Classifier(None).auto_class(kind))
 
 
 def _outside_body(model: Any, name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import nn
 
+from layerkeep.kinds import kind_of
 from layerkeep.models import loading
 from layerkeep.system.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.system.extras import library
@@ -67,7 +68,7 @@ def _resize(model: Any, shapes: dict[str, list[int]]) -> None:
         layer = dict(model.named_modules()).get(path)
         if not isinstance(layer, nn.Linear | nn.Embedding) or len(layer.weight) == shape[0]:
             continue
-        if isinstance(layer, nn.Embedding) or getattr(model, "can_generate", bool)():
+        if isinstance(layer, nn.Embedding) or kind_of(model).writes_text:
             with loading.quiet_transformers():
                 model.resize_token_embeddings(shape[0], mean_resizing=False)
         else:

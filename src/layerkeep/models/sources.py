@@ -23,9 +23,9 @@ from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
 from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.apps.classifier.network.trained import listed_names
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Objective
 from layerkeep.calling.precision import full_precision
 from layerkeep.data.examples import Examples
+from layerkeep.kinds import objective_of, stored_kind
 from layerkeep.models import loading
 from layerkeep.models.networks import medium_cnn, mlp, small_cnn
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
@@ -57,7 +57,7 @@ class ModelWithData:
         """Gives its result on two samples. A model that fails is the user's mistake, whatever it raises."""
         try:
             with measuring(self.model), full_precision(self.model, copy_frozen=False), torch.no_grad():
-                return Objective(self.model).predict(self._batch([0, self.count - 1])).result
+                return objective_of(self.model).predict(self._batch([0, self.count - 1])).result
         except LayerkeepError:
             raise
         except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
@@ -210,22 +210,19 @@ def timm_inputs(model: Any, examples: Examples) -> Inputs:
     return _stacked(examples.read if examples.kind == "array" else lambda at: transform(examples.read(at)))
 
 
-def is_causal(config: Any) -> bool:
-    return bool((config.architectures or [""])[0].endswith(("ForCausalLM", "LMHeadModel")))
-
-
 def _from_transformers(source: str, examples: Examples, pretrained: bool, max_length: int) -> ModelWithData:
     config, auto = loading.load_config(source), loading.auto_classifier(examples.kind)
-    architecture = (config.architectures or [""])[0]
-    if is_causal(config):
-        auto, labels = library("transformers", "hf").AutoModelForCausalLM, None
-    elif architecture.endswith(auto.__name__.removeprefix("AutoModelFor")):
+    kind = stored_kind(config)
+    has_head = kind is not None and kind.auto_class(examples.kind) is not None
+    if kind and kind.reads_rows:
+        auto, labels = getattr(library("transformers", "hf"), kind.auto_class(examples.kind) or ""), None
+    elif has_head:
         labels = _labels_for(examples, config.num_labels, [n for _, n in sorted(config.id2label.items())])
     else:
         config.num_labels, labels = _head_size(examples), _require_labels(examples)
     if pretrained:
         model = loading.load_transformers(auto, source, config)
-        if labels is not None and not architecture.endswith("Classification"):
+        if not has_head:
             _warn_of_new_head()
     else:
         model = auto.from_config(config, trust_remote_code=False)

@@ -26,6 +26,7 @@ from layerkeep.curvature.hessian.sensitivity import (
     solve_layers,
     warn_if_unconverged,
 )
+from layerkeep.kinds import objective_of
 from layerkeep.layers import Layer, LayerSpec, find_layers
 from layerkeep.profiling.layer_profile import Profile
 from layerkeep.profiling.proxies import mean_fishers, mean_traces
@@ -101,7 +102,7 @@ def profile(
     if coupling is not None and coupling not in _COUPLINGS:
         raise unknown_choice("coupling", coupling, _COUPLINGS)
     parameters = named_parameters(model)
-    objective = Objective(model, forward, likelihood, loss)
+    objective = objective_of(model, forward, likelihood, loss)
     parts = _calibration_batches(data, samples, batches, seed)
 
     results: list[_BatchResult] = []

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward, Objective
+from layerkeep.calling.objective import Forward
 from layerkeep.calling.prediction import Loss
+from layerkeep.kinds import objective_of
 from layerkeep.layers import LayerSpec
 from layerkeep.protection import saving
 from layerkeep.protection.batchnorm import StatisticsLock
@@ -214,7 +215,7 @@ class Keeper:
         name = self._new_task_name(name)
         protector.settings.check_consolidation(data is not None, loss is not None, exact)
         model = protector.binding.model
-        objective = Objective(model, forward, likelihood, loss)
+        objective = objective_of(model, forward, likelihood, loss)
         attachment = self._active_attachment()
         ranks = Ranks.current() if distributed else Ranks()
         with protector.guarding("consolidating", "Lower the size of the data's batches.", ranks):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.prediction import working_dtype
+from layerkeep.kinds import objective_of
 from layerkeep.protection.adapter_terms import adapter_energies
 from layerkeep.protection.binding import Binding
 from layerkeep.protection.memory import Memory, TrainingState
@@ -68,7 +69,7 @@ class Protector:
                     "Give it again, as in Keeper.load(path, model, forward=...)."
                 )
             forward = self.forwards[task.name] if probes.needs_forward else None
-            found[task.name] = Objective(self.binding.model, forward, task.likelihood), probes
+            found[task.name] = objective_of(self.binding.model, forward, task.likelihood), probes
         return found
 
     def parameters(self) -> dict[str, nn.Parameter]:

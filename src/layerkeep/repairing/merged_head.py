@@ -1,12 +1,13 @@
 """The output layer of a merge of classifiers, which has every class of every tuning once."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from layerkeep.assessing.kinship import are_related, class_names
+from layerkeep.assessing.kinship import are_related
+from layerkeep.kinds.classifier import class_names, name_classes
 from layerkeep.repairing.solve import Blend
 
 
@@ -49,31 +50,7 @@ class MergedHead:
         layer.weight.data, layer.out_features = joined[:, : layer.in_features].contiguous(), len(joined)
         if has_bias:
             layer.bias.data = joined[:, -1].contiguous()
-        self._rename(model, [str(key) for key in self._classes])
-
-    def _rename(self, model: Any, names: list[str]) -> None:
-        if hasattr(getattr(model, "config", None), "id2label"):
-            model.config.id2label = dict(enumerate(names))
-            model.config.label2id = {name: number for number, name in enumerate(names)}
-            model.num_labels = len(names)
-        elif isinstance(getattr(model, "pretrained_cfg", None), Mapping):
-            model.num_classes = len(names)
-            model.pretrained_cfg = {**model.pretrained_cfg, "num_classes": len(names), "label_names": names}
-
-
-def head_path(model: nn.Module) -> str | None:
-    """A classifier's last linear layer."""
-    if callable(getattr(model, "get_classifier", None)):
-        head = model.get_classifier()  # type: ignore[operator]
-        return next(
-            (path for path, part in model.named_modules() if part is head and isinstance(head, nn.Linear)),
-            None,
-        )
-    with_weights = [
-        (path, part) for path, part in model.named_modules() if list(part.parameters(recurse=False))
-    ]
-    path, last = with_weights[-1]
-    return path if isinstance(last, nn.Linear) else None
+        name_classes(model, [str(key) for key in self._classes])
 
 
 def _keys(

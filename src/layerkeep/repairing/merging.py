@@ -9,7 +9,9 @@ from layerkeep.assessing import adapters, inputs, kinship
 from layerkeep.assessing.sharing import sharing_copy, stop_sharing, tied_ends, untie
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import Forward
-from layerkeep.repairing.merged_head import MergedHead, head_path
+from layerkeep.kinds import kind_of
+from layerkeep.kinds.classifier import class_names, head_path
+from layerkeep.repairing.merged_head import MergedHead
 from layerkeep.repairing.moments import find_sites, in_groups, measure_moments
 from layerkeep.repairing.solve import solve_site
 from layerkeep.system.checks import check_count
@@ -62,11 +64,11 @@ def merge(
     base = adapters.as_whole("the base", kinship.checked_base(base, pairs[0][0]))
     merged = sharing_copy(models[0])
     earlier, weights = kinship.base_tensors(base, merged), [_weights(model) for model in models]
-    path = None if inputs.is_language_model(merged) else head_path(merged)
+    path = None if kind_of(merged).writes_text else head_path(merged)
     in_head = {f"{path}.{part}".lstrip(".") for part in ("weight", "bias") if path is not None}
     _check(earlier, models, in_head)
     of_base = earlier.get(f"{path}.weight".lstrip("."))
-    head = None if path is None else MergedHead(path, of_base, kinship.class_names(base), models)
+    head = None if path is None else MergedHead(path, of_base, class_names(base), models)
     if head and head.is_shared:
         head, in_head = None, set()
 

@@ -9,14 +9,13 @@ from torch import nn
 from layerkeep.assessing import inputs
 from layerkeep.assessing.update import Update
 from layerkeep.calling.batches import Batch
-from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward, Objective
-from layerkeep.calling.probes import Probes
-from layerkeep.calling.sampling import Sample
+from layerkeep.calling.objective import Forward
+from layerkeep.kinds import kind_of
 from layerkeep.repairing import settings
 from layerkeep.repairing.candidates import Candidates
 from layerkeep.repairing.distillation import Distillation
 from layerkeep.repairing.front import Front, Point, best_within, knee
+from layerkeep.repairing.old_inputs import old_inputs, recorded, split
 from layerkeep.system.checks import check_count, checked_number
 from layerkeep.system.errors import LayerkeepError, warn
 
@@ -80,26 +79,23 @@ def repair(
     update = Update(base, tuned)
     if all(update.before[name].equal(value) for name, value in update.after.items()):
         raise LayerkeepError("The tuned model equals the base, so there is nothing to repair. Check the two.")
-    is_text = inputs.is_language_model(update.base)
-    sizes = settings.FOR_TEXT if is_text else settings.FOR_OTHERS
+    sizes = settings.FOR_TEXT if kind_of(update.base, likelihood).writes_text else settings.FOR_OTHERS
     steps = sizes.steps if steps is None else steps
 
     new_count, old_count = samples or sizes.new_samples, samples or sizes.old_samples
     objective, sample = inputs.drawn(update.model, new, new_count, seed, forward, likelihood)
-    new_held_out, new_fitted = _split("new", sample)
-    old = inputs.written_by(update.base, tokenizer, old_count, seed) if old is None else old
-    of_base, sample = inputs.drawn(update.base, old, old_count, seed, forward, objective.likelihood)
-    old_held_out, old_fitted = _split("old", sample)
+    new_held_out, new_fitted = split("new", sample)
+    before = old_inputs(update.base, old, tokenizer, old_count, seed, forward, objective.likelihood)
 
-    candidates = Candidates(update, objective, new_held_out, _recorded(of_base, old_held_out, seed), seed)
-    solved = candidates.add_solutions(new_fitted, old_fitted, (strength,) if strength else sizes.solved)
+    candidates = Candidates(update, objective, new_held_out, before.held_out, seed)
+    solved = candidates.add_solutions(new_fitted, before.fitted, (strength,) if strength else sizes.solved)
     if steps:
         stages = (strength,) if strength else settings.DISTILLED
         start = next(point for point in solved if point.strength == stages[0])
         update.load(update.after.items())
-        targets = _recorded(objective, new_fitted, seed), _recorded(of_base, old_fitted, seed)
+        targets = recorded(objective, new_fitted, seed), before.targets()
         distillation = Distillation(update, objective, forward, *targets, sizes, seed)
-        trained = distillation.run(candidates.weights(start), old_fitted, stages, steps)
+        trained = distillation.run(candidates.weights(start), before.fitted, stages, steps)
         for stage, receipts in [(stage, candidates.stored(weights)) for stage, weights in trained]:
             candidates.add("distilled", stage, receipts)
 
@@ -116,22 +112,6 @@ def _checked_aim(budget: float | None, strength: float | None) -> tuple[float | 
         None if budget is None else checked_number("budget", budget, positive=True),
         None if strength is None else checked_number("strength", strength, positive=True),
     )
-
-
-def _split(kind: str, sample: Sample) -> tuple[Sample, Sample]:
-    """The samples that measure, and those that are fitted."""
-    if sample.size < 2:
-        raise LayerkeepError(f"The {kind} data has one sample, and one has to be held out. Give more.")
-    held_out = max(1, round(settings.HELD_OUT_SHARE * sample.size))
-    return sample.part(0, held_out), sample.part(held_out, sample.size)
-
-
-def _recorded(objective: Objective, sample: Sample, seed: int) -> Probes:
-    with measuring(objective.model):
-        probes = Probes.record(objective, sample, seed)
-    if not probes:
-        raise LayerkeepError(inputs.NOTHING_SCORED)
-    return probes
 
 
 def _choose(candidates: Candidates, budget: float | None, strength: float | None) -> Point:

@@ -25,4 +25,3 @@ FOR_OTHERS = Sizes(512, 512, (0.1, 0.3, 1.0, 3.0), 48, 16, 16, for_curvature=0, 
 
 DISTILLED = (0.3, 1.0, 3.0)
 """The strengths that the distillation passes through. It starts from the solve at the first."""
-HELD_OUT_SHARE = 1 / 5

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import layerkeep as lk
 from layerkeep.calling import objective
-from layerkeep.calling.objective import Objective
+from layerkeep.kinds import objective_of
 
 
 def penalties(model, *datas, **settings):
@@ -37,7 +37,7 @@ def test_the_documents_of_a_packed_row_do_not_see_each_other():
     model, tokens = llama().eval(), torch.randint(40, (1, 9))
     packed = {"input_ids": tokens, "position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])}
     apart = [model(input_ids=part).logits[0, :-1] for part in tokens.split([4, 5], 1)]
-    torch.testing.assert_close(Objective(model).predict(packed).scored.rows, torch.cat(apart))
+    torch.testing.assert_close(objective_of(model).predict(packed).scored.rows, torch.cat(apart))
 
 
 def with_torchs_norm():
@@ -112,6 +112,6 @@ def test_no_tensor_of_tokens_by_vocabulary_is_larger_than_a_chunk(importance, mo
 
 
 def test_the_signs_of_a_wide_row_are_uncorrelated():
-    prediction = Objective(nn.Linear(1, 1100), likelihood="categorical").predict(torch.randn(4000, 1))
+    prediction = objective_of(nn.Linear(1, 1100), likelihood="categorical").predict(torch.randn(4000, 1))
     signs = prediction.signs(0, torch.arange(4000).numpy())(slice(None))
     assert (signs.T @ signs / 4000 - torch.eye(1100)).abs().max() < 0.1

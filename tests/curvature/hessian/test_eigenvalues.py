@@ -10,10 +10,10 @@ from torch import nn
 
 import layerkeep as lk
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Objective
 from layerkeep.calling.sampling import draw
 from layerkeep.curvature.hessian.eigensolvers import lanczos
 from layerkeep.curvature.hessian.sensitivity import top_eigenvalues
+from layerkeep.kinds import objective_of
 from layerkeep.layers import Layer, find_layers
 
 
@@ -120,7 +120,7 @@ def test_the_entry_for_schedules_gives_zero_to_layers_that_are_frozen_or_gone():
     layers = [*find_layers(model), Layer("gone", 3, ("gone.weight",))]
     model[0].requires_grad_(False)
     with measuring(model):
-        found = top_eigenvalues(Objective(model), draw([(x, y)], None, 0), layers, 0)
+        found = top_eigenvalues(objective_of(model), draw([(x, y)], None, 0), layers, 0)
     assert found == pytest.approx(expected, rel=0.01)
 
 

@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 import layerkeep as lk
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Objective
 from layerkeep.calling.sampling import draw
 from layerkeep.curvature.hessian import fast_convolution
 from layerkeep.curvature.hessian.fast_convolution import FastConvolutions
 from layerkeep.curvature.hessian.products import open_hessian
+from layerkeep.kinds import objective_of
 from layerkeep.layers import find_layers
 
 
@@ -94,7 +94,7 @@ def test_whole_products_match_the_dense_hessian_on_either_path(network):
         sample = draw([(x, y)], None, 0)
         with (
             measuring(model),
-            open_hessian(Objective(model), sample, find_layers(model), fast=fast) as hessian,
+            open_hessian(objective_of(model), sample, find_layers(model), fast=fast) as hessian,
         ):
             torch.testing.assert_close(
                 torch.cat(hessian.product(direction, list(direction))), dense.matrix @ vector
