@@ -1,5 +1,6 @@
 """What the command costs as a user runs it, in CPU seconds with start-up, and what serving costs."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -11,11 +12,11 @@ from unittest import mock
 import data_sets
 import onnxruntime
 import torch
-from earlier import layerkeep
 from PIL import Image
 from sequences import examples_of
 
 import layerkeep as lk
+from layerkeep.cli import main
 
 SIZES = {"pacs": 150, "banking77": 300}
 SERVED = 64
@@ -42,12 +43,20 @@ with torch.no_grad():
 }
 
 
-def run(*arguments: object, source: Path | None = None) -> dict:
-    """`source` is the src folder of another release."""
-    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+def layerkeep(*arguments: object) -> None:
+    """In this process."""
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as stop:
+            if stop.code:
+                raise
+
+
+def run(*arguments: object) -> dict:
     with tempfile.TemporaryFile("w+") as output:
         command = [sys.executable, *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+        process = subprocess.Popen(command, stdout=output, stderr=output)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             output.seek(0)
@@ -60,18 +69,13 @@ def months(name: str, scratch: Path) -> list[Path]:
     return [data_sets.write(rows[: SIZES[name]], scratch / str(at)) for at, rows in enumerate(halves[:2])]
 
 
-def update(name: str, folder: Path, data: Path, source: Path | None = None) -> dict:
+def update(name: str, folder: Path, data: Path) -> dict:
     def size() -> int:
         return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
     before, options = size(), ("--model", data_sets.MODELS[name], "--device", "cpu")
-    cost = run("-m", "layerkeep", "learn", folder, data, *options, source=source)
+    cost = run("-m", "layerkeep", "learn", folder, data, *options)
     return cost | {"megabytes": round((size() - before) / 1e6, 1)}
-
-
-def earlier_costs(name: str, source: Path) -> dict:
-    with tempfile.TemporaryDirectory() as scratch:
-        return {"first": update(name, Path(scratch) / "model", months(name, Path(scratch))[0], source)}
 
 
 def costs(name: str) -> dict:

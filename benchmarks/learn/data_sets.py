@@ -1,7 +1,4 @@
-"""Public data as a team would have it: a folder or a table for each update, and one to check on.
-
-It imports nothing of layerkeep, so that an earlier release can be measured on the same files.
-"""
+"""Public data as a team would have it: a folder or a table for each update, and one to check on."""
 
 import csv
 import gzip

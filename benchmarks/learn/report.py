@@ -41,15 +41,9 @@ def report() -> None:
         data_sets.MODELS,
         {
             "frozen backbone, nearest means": ({"arm": "nearest means"}, accuracy),
-            "format 1's `learn`, 5 updates": ({"arm": "earlier", "epochs": 2, "updates": 5}, accuracy),
-            "the same with `--epochs 0`": ({"arm": "earlier", "epochs": 0, "updates": 5}, accuracy),
             "**`learn`, 5 updates**": (learn[5], accuracy),
             "**`learn`, 20 updates**": (learn[20], accuracy),
-            "`learn`, all at once": (
-                learn[1],
-                lambda each: f"{accuracy(each)} ({each['each'][0]['backbone']})",
-            ),
-            "a plain `export` (a linear head), 5 updates": (learn[5], lambda each: percent(each["linear"])),
+            "`learn`, all at once": (learn[1], accuracy),
             "full fine-tuning on all the data": (
                 {"arm": "fine-tuning"},
                 lambda each: f"{accuracy(each)} (epochs: {each['epochs']}, {each['seconds']} s)",
@@ -79,7 +73,6 @@ def report() -> None:
             "a script that only embeds the files": (costs, cost("embedding")),
             "a later update": (costs, cost("second")),
             "the first update": (costs, cost("first")),
-            "the first update of format 1's `learn`": ({"arm": "earlier costs"}, cost("first")),
             "times that an image is opened": (
                 costs,
                 lambda each: f"{each['opened']:g}" if "opened" in each else "",

@@ -3,7 +3,6 @@
 import argparse
 import functools
 from functools import partial
-from pathlib import Path
 
 import costs
 import data_sets
@@ -26,8 +25,6 @@ def measure(name: str, given: argparse.Namespace) -> None:
         once(lambda: sequences.open_set(data()), arm="open set")
     if "costs" in given.parts and name in costs.SIZES:
         once(partial(costs.costs, name), arm="costs")
-        if given.earlier:
-            once(partial(costs.earlier_costs, name, given.earlier), arm="earlier costs")
     if "fine-tuning" in given.parts:
         once(lambda: fine_tuned(data(), given.epochs), arm="fine-tuning", epochs=given.epochs)
 
@@ -37,15 +34,12 @@ if __name__ == "__main__":
     parser.add_argument("--data", nargs="+", choices=data_sets.MODELS, default=list(data_sets.MODELS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:2])
     parser.add_argument("--epochs", type=int, default=2, help="Of full fine-tuning.")
-    parser.add_argument("--earlier", type=Path, help="The src folder of an earlier release, for its costs.")
-    parser.add_argument(
-        "--validation", action="store_true", help="Only print 20 frozen updates, without test data."
-    )
+    parser.add_argument("--validation", action="store_true", help="Only print 20 updates, without test data.")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for each in arguments.data:
         if arguments.validation:
-            print(each, sequences.learned(sequences.DataSet(each, validation=True), 20, epochs=0))
+            print(each, sequences.learned(sequences.DataSet(each, validation=True), 20))
         else:
             measure(each, arguments)
     if not arguments.validation:

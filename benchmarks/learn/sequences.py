@@ -1,10 +1,9 @@
 """Accuracy, forecasts, rejection and changes of classes, with the frozen backbone's features computed once.
 
-Only `read_through` is replaced. Where an update trains the backbone, the real one takes over.
+Only `read_through` is replaced.
 """
 
 import copy
-import functools
 import hashlib
 import time
 from pathlib import Path
@@ -17,7 +16,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from layerkeep.apps.classifier.export.exporting import linear_classifier
 from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
 from layerkeep.apps.classifier.learning import teaching
 from layerkeep.apps.classifier.learning.answers import answers_to, least_familiarity
@@ -63,19 +61,14 @@ class DataSet:
     def learner(self) -> Learner:
         return Learner(copy.deepcopy(self.start))
 
-    def teach(
-        self, learner: Learner, rows: list[Row], is_frozen: bool = True, **options: int
-    ) -> UpdateSummary:
-        def recalled(model, examples, progress, keep) -> Reading:
-            inputs = {row: model.encoder([examples.read(row)])[0] for row in sorted(keep)}
-            checksum = hashlib.sha256(repr(rows[0]).encode()).digest()
-            return Reading(self.frozen(rows), torch.zeros(len(rows), dtype=torch.int64), checksum, inputs)
-
-        with mock.patch.object(teaching, "read_through", recalled if is_frozen else read_through):
-            update = teaching.Update(
-                learner, examples_of(rows), UpdateOptions(device="cpu", **options), quiet
-            )
-            return teaching.learn(update)
+    def teach(self, learner: Learner, rows: list[Row]) -> UpdateSummary:
+        examples = examples_of(rows)
+        contents = [value.encode() if isinstance(value, str) else value for value in examples.inputs]
+        hashes = [hashlib.sha256(content).digest() for content in contents]
+        fingerprints = torch.tensor([int.from_bytes(each[:8], signed=True) for each in hashes])
+        reading = Reading(self.frozen(rows), fingerprints, hashes[0])
+        with mock.patch.object(teaching, "read_through", return_value=reading):
+            return teaching.learn(teaching.Update(learner, examples, UpdateOptions(device="cpu"), quiet))
 
     def are_right(self, model, features: Tensor) -> Tensor:
         answers = answers_to(model, features)
@@ -100,34 +93,30 @@ def nearest_means(data: DataSet) -> dict:
     return {"accuracy": max(mean(each == truth) for each in answers)}
 
 
-def learned(data: DataSet, count: int, **options: int) -> dict:
-    learner, features, is_frozen, seen, updates = data.learner(), data.frozen(data.test), True, set(), []
+def learned(data: DataSet, count: int) -> dict:
+    learner, features, seen, updates = data.learner(), data.frozen(data.test), set(), []
     for rows in data_sets.in_updates(data.train, count):
         start = time.process_time()
-        summary = data.teach(learner, rows, is_frozen, **options)
+        summary = data.teach(learner, rows)
         seconds = time.process_time() - start
-        if summary.backbone == "trained":
-            features, is_frozen = read_through(learner.model, examples_of(data.test), quiet).features, False
         seen |= {(row.domain, row.label) for row in rows}
         right = data.are_right(learner.model, features)
         old = torch.tensor(
             [row.label in summary.forecast and (row.domain, row.label) in seen for row in data.test]
         )
-        update = {"backbone": summary.backbone, "seconds": round(seconds, 1)}
+        update = {"seconds": round(seconds, 1)}
         if old.any():
             measured = {"measured": round(mean(right[old]), 4), "tested": int(old.sum())}
             update |= {"forecast": round(summary.old_accuracy, 4), **measured}
         updates.append(update)
-    plain = linear_classifier(learner.model, learner.knowledge.statistics)
-    linear = data.are_right(plain, features[:, -plain.blocks[0] :])
-    return {"accuracy": mean(right), "linear": mean(linear), "each": updates}
+    return {"accuracy": mean(right), "each": updates}
 
 
 def open_set(data: DataSet) -> dict:
     """A fifth of the classes is never learned, or is learned and then removed, or is merged into others."""
     classes, features = data_sets.shuffled_classes(data.train), data.frozen(data.test)
     unknown = classes[: round(len(classes) / 5)]
-    teach = functools.partial(data.teach, epochs=0)
+    teach = data.teach
     whole, without, merged = data.learner(), data.learner(), data.learner()
     for rows in data_sets.in_updates(data.train, 5):
         teach(whole, rows)

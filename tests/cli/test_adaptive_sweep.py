@@ -57,10 +57,10 @@ def test_a_sweep_stopped_after_every_job_ends_with_the_same_plan(tmp_path, monke
     assert stopped.plan() == whole.plan()
 
 
-def test_a_sweep_without_the_keys_is_stored_in_format_1(tmp_path):
+def test_a_sweep_without_the_keys_has_the_settings_of_format_1(tmp_path):
     folder = SweepFolder(tmp_path / "out")
     folder.save_plan(load_plan(write_sweep(tmp_path), {"sweep.widen": 0}))
     stored = Path(__file__).parents[1] / "fixtures" / "sweep-format-1" / "sweep.json"
     found, expected = (json.loads(path.read_bytes()) for path in (folder.path / "sweep.json", stored))
-    assert list(found) == list(expected) and found["format_version"] == 1
+    assert list(found) == list(expected) and found["format_version"] == 2
     assert found["settings"] == expected["settings"]

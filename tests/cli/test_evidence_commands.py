@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import transformers
 from tiny_model_folders import FIXTURES, probes, sample, write_data
 
 import layerkeep as lk
@@ -153,12 +152,10 @@ def test_predict_loses_no_column_to_a_name_that_it_would_give_another(layerkeep)
     assert (json.loads(row["tags"]), row["score"]) == (["é", None], "")
 
 
-def test_a_plain_export_opens_in_its_library_and_says_that_its_head_is_another(layerkeep):
-    assert "answers differ" in layerkeep("export", "shop", "plain").err
-    exported = transformers.AutoModelForImageClassification.from_pretrained("plain")
-    assert list(exported.config.id2label.values()) == list(lk.load_model("shop").classes)
-    assert "answers differ" not in layerkeep("export", "shop", "own", "--exact").err
-    assert Path("own/head.safetensors").is_file()
+def test_an_export_holds_the_head_that_was_evaluated(layerkeep):
+    assert layerkeep("export", "shop", "out").status == 0
+    stored = Path("shop/versions/2/network/head.safetensors")
+    assert Path("out/head.safetensors").read_bytes() == stored.read_bytes()
 
 
 def test_predict_keeps_the_paths_of_a_table_of_images(layerkeep, checks):

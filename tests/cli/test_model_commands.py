@@ -245,6 +245,6 @@ def test_export_fills_a_new_or_empty_folder(document, shop, tmp_path, exists):
     if exists:
         Path("out").mkdir()
     exported = document("export", "shop", "out")
-    assert exported["version"] == 2 and "model.safetensors" in exported["files"]
+    assert exported["version"] == 2 and "head.safetensors" in exported["files"]
     assert sorted(path.name for path in Path("out").iterdir()) == exported["files"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "shop"]

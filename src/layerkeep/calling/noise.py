@@ -1,4 +1,8 @@
-"""Random numbers that depend on a sample's index alone, so that batching cannot change them."""
+"""Random numbers that depend on a sample's index alone, so that batching cannot change them.
+
+NumPy's and torch's generators give only the next numbers of a stream. These are for any array of indices at
+once, and stored runs and states rest on their values.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray

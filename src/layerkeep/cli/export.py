@@ -15,17 +15,14 @@ def export(
     folder: Folder,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
     version: VersionNumber = None,
-    onnx: Annotated[bool, typer.Option("--onnx", help="Write one ONNX graph, which holds any head.")] = False,
-    exact: Annotated[
-        bool, typer.Option("--exact", help="Keep the version's own head, also where that is not linear.")
-    ] = False,
+    onnx: Annotated[bool, typer.Option("--onnx", help="Write one ONNX graph.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a version as files that need no layerkeep."""
     from layerkeep.apps.classifier.export.exporting import export_version
 
     with only_results_on_stdout():
-        version, files = export_version(folder, out, version, onnx=onnx, exact=exact)
+        version, files = export_version(folder, out, version, onnx=onnx)
     if as_json:
         print_json({"version": version, "folder": str(out), "files": files})
     else:

@@ -58,7 +58,7 @@ def learn(
     ] = None,
     epochs: Annotated[
         int | None,
-        _training(metavar="N", help="Train the backbone for N passes. Default: only where it wins."),
+        _training(metavar="N", help="Train the backbone for N passes. Default: none."),
     ] = None,
     seed: Annotated[int, _training(metavar="N", help="Fixes the validation split and the training.")] = 0,
     correct: Annotated[
@@ -153,7 +153,7 @@ def _print_summary(folder: Path, version: Version) -> None:
 
 def _backbone_lines(summary: UpdateSummary) -> dict[str, str]:
     if summary.backbone != "trained":
-        return {"backbone": "unchanged" + ", since training it did not win" * (summary.backbone == "tried")}
+        return {"backbone": "unchanged"}
     moved = [f"{name} {100 * change:.2g}%" for name, change in summary.moved_layers.items() if change]
     drift = "no earlier data" if summary.drift is None else f"{nats(summary.drift)} nats on the earlier data"
     return {

@@ -28,7 +28,10 @@ def print_line(text: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], names: Sequence[str] = ()) -> None:
-    """The columns in `names` hold text, which wraps between words. The table is as wide as that needs."""
+    """The columns in `names` hold text, which wraps between words. The table is as wide as that needs.
+
+    Left to choose the widths, rich cuts long names short, even in a column with a `min_width`.
+    """
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     cells = [["-" if cell is None else printable(cell) for cell in row] for row in rows]
     columns = list(zip(headings, *cells, strict=True))

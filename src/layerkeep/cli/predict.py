@@ -107,6 +107,7 @@ def _shown(answer: "Answer") -> str:
 
 
 def _print_table(rows: _Rows, names: Iterable[str], ranks: int, shorten: bool) -> None:
+    """Row by row: rich lays out a whole table first, which takes minutes for many inputs."""
     width = max(cell_len(printable(name)) for name in ("class", *names))
 
     def line(name: str, probability: float) -> str:

@@ -1,4 +1,4 @@
-"""What the folders of runs, sweeps and profiles share: one writer at a time, and versioned JSON."""
+"""What the folders of models, runs, sweeps and profiles share: one writer at a time, and versioned JSON."""
 
 import contextlib
 import json
@@ -6,14 +6,40 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from layerkeep.system.errors import LayerkeepError, explaining
 from layerkeep.system.files import atomic_write
 
 _Document = TypeVar("_Document", bound=BaseModel)
+
+
+def acquired(file: Path, remedy: str) -> BaseFileLock:
+    """The lock on the folder of `file`, which is made if need be. It ends when its process dies."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(file, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise LayerkeepError(f"Another process is writing to {file.parent}. {remedy}") from None
+    return lock
+
+
+def read_document(path: Path, schema: type[_Document], newest: int, remedy: str) -> _Document:
+    with explaining((OSError,), f"Cannot read {path}", remedy):
+        content = path.read_bytes()
+    try:
+        document = json.loads(content)
+        version = document.get("format_version") if isinstance(document, dict) else None
+        if not (isinstance(version, int) and version > newest):
+            return schema.model_validate(document)
+    except (ValueError, RecursionError) as error:
+        raise LayerkeepError(f"{path} is damaged, or not from layerkeep. {remedy}") from error
+    raise LayerkeepError(
+        f"{path} has format version {version}, and this layerkeep reads up to {newest}. Upgrade layerkeep."
+    )
 
 
 class DocumentFolder:
@@ -33,44 +59,24 @@ class DocumentFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold a folder that is empty or has one of the `MARKS`. The lock ends when its process dies."""
+        """Hold a folder that is empty or has one of the `MARKS`."""
         path = self.path
         # FileLock and any clean-up would both leave traces in a folder that is not ours.
         content = {each.name for each in path.glob("[!.]*")}
         if content and not any(any(path.glob(mark)) for mark in self.MARKS):
             cause = f"{path} holds {min(content)} and is not a {self.KIND} folder"
             raise LayerkeepError(f"{cause}. Give --out a new or empty folder.")
-        lock = FileLock(path / ".lock", timeout=0)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise LayerkeepError(
-                f"Another process is writing to {path}. Wait for it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise LayerkeepError(
-                f"Cannot use {path} as a {self.KIND} folder: {error.strerror}. Choose another with --out."
-            ) from error
+        with explaining(
+            (OSError,), f"Cannot use {path} as a {self.KIND} folder", "Choose another with --out."
+        ):
+            lock = acquired(path / ".lock", "Wait for it, or choose another --out.")
         try:
             yield
         finally:
             lock.release()
 
     def _read(self, name: str, schema: type[_Document], remedy: str) -> _Document:
-        path = self.path / name
-        with explaining((OSError, ValueError), f"Cannot read {path}", remedy):
-            document = json.loads(path.read_bytes())
-        version = document.get("format_version") if isinstance(document, dict) else None
-        if isinstance(version, int) and version > self.FORMAT_VERSION:
-            raise LayerkeepError(
-                f"{path} has format version {version}, and this layerkeep reads up to "
-                f"{self.FORMAT_VERSION}. Upgrade layerkeep."
-            )
-        try:
-            return schema.model_validate(document)
-        except ValidationError as error:
-            raise LayerkeepError(f"{path} is damaged, or not from layerkeep. {remedy}") from error
+        return read_document(self.path / name, schema, self.FORMAT_VERSION, remedy)
 
     def _write(self, name: str, document: dict[str, Any]) -> None:
         with self._writing(name) as temporary:

@@ -1,4 +1,4 @@
-"""Aligned plain text, so that printing a result needs no terminal library."""
+"""Results as plain text."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,16 @@ def number(value: float) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = []
-    for first, *rest in (header, ["-" * width for width in widths], *rows):
-        cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+    from rich import console, rule, table  # only printing waits for it
+
+    laid_out = table.Table(box=None, pad_edge=False)
+    for place, heading in enumerate(header):
+        laid_out.add_column(heading, justify="right" if place else "left")
+    laid_out.add_row(*[rule.Rule(characters="-")] * len(header))
+    for row in rows:
+        laid_out.add_row(*row)
+    lines = console.Console(width=1_000_000, markup=False, emoji=False).render_lines(laid_out, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def finite_or_none(value: float | None) -> float | None:

@@ -101,8 +101,8 @@ def test_valid_utf_8_is_always_read_as_utf_8(start, accent, rows, tmp_path):
     ("content", "shown"),
     [("été,a\n".encode() + b"caf\xc3,b\n", "Ã©tÃ©"), ("привет,a\n".encode("cp1251"), "ïðèâåò")],
 )
-def test_a_file_that_only_passes_for_windows_1252_is_named_with_what_it_became(content, shown):
-    with pytest.warns(LayerkeepWarning, match=f"t.csv is not valid UTF-8.* line 2 then holds '{shown}"):
+def test_a_file_that_only_passes_for_windows_1252_is_refused_with_what_it_would_become(content, shown):
+    with pytest.raises(LayerkeepError, match=f"t.csv is not valid UTF-8.* line 2 holds '{shown}"):
         pairs(write("t.csv", b"text,label\n" + content))
 
 

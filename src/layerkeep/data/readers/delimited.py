@@ -1,4 +1,8 @@
-"""The rows of a CSV or TSV file, with its separator and its header found."""
+"""The rows of a CSV or TSV file, with its separator and its header found.
+
+`csv.Sniffer` finds no separator under a title row, nor in a table of one column. So each separator is tried,
+and the one that gives a header wins.
+"""
 
 import contextlib
 import csv

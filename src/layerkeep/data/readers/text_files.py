@@ -9,13 +9,14 @@ from pathlib import Path
 
 import chardet
 
-from layerkeep.system.errors import LayerkeepError, warn
+from layerkeep.system.errors import LayerkeepError, explaining, warn
 
 MAX_FIELD = 1_000_000
 MAX_LINE = 10 * MAX_FIELD
 MAX_FILE_BYTES = 2 << 30
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
-_NO_TEXT = re.compile("[\0\udc80-\udcff]")  # "surrogateescape" gives these for bytes that do not decode
+# What other alphabets and damaged UTF-8 turn into as Windows-1252, and no text in that code page holds.
+_GARBLED = re.compile("[À-ÿ]{4}|[ÂÃ][¡-¿]|â€")
 
 
 def is_gzipped(path: Path) -> bool:
@@ -29,28 +30,30 @@ def lines_of(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise LayerkeepError(f"{path} holds more than {MAX_FILE_BYTES >> 30} GiB. Split it into shards.")
-    detected = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)["encoding"]
-    # chardet names no encoding for ASCII that is rich in control characters, or starts like a binary format.
-    lines = io.TextIOWrapper(io.BytesIO(content), detected or "utf-8", errors="surrogateescape")
-    # Almost any bytes decode as Windows-1252, also damaged UTF-8 and other alphabets. Only the user can tell.
-    is_uncertain = detected == "Windows-1252"
-    for number, line in enumerate(iter(lambda: lines.readline(longest + 1), ""), start=1):
+    lines = io.TextIOWrapper(io.BytesIO(content), _encoding_of(content, path))
+    for number, line in enumerate(lines, start=1):
         if len(line) > longest:
             raise LayerkeepError(
                 f"{path}, line {number} is longer than {longest:,} characters. Shorten or remove it."
             )
-        if _NO_TEXT.search(line):
-            raise LayerkeepError(
-                f"{path}, line {number} is damaged, or not text in UTF-8, UTF-16 or Windows-1252. "
-                "Mend it, or save the file as CSV in UTF-8."
-            )
-        if is_uncertain and not line.isascii():
-            is_uncertain, word = False, next(word for word in line.split(" ") if not word.isascii())
-            warn(
-                f"{path} is not valid UTF-8, so it is read as Windows-1252: line {number} then holds "
-                f"{word[:60]!r}. If that is wrong, mend the file or save it in UTF-8."
-            )
         yield line
+
+
+def _encoding_of(content: bytes, path: Path) -> str:
+    # Given more code pages, chardet misreads files with few accents. It names none for coloured logs.
+    detected = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=MAX_FILE_BYTES)
+    encoding, remedy = detected["encoding"] or "utf-8", "Mend it, or save it in UTF-8."
+    with explaining((UnicodeError,), f"{path} is not text in UTF-8, UTF-16 or Windows-1252", remedy):
+        text = content.decode(encoding)
+    if "\0" in text:
+        raise LayerkeepError(f"{path} is damaged, or not text. {remedy}")
+    if encoding == "Windows-1252" and (found := _GARBLED.search(text) or re.search("[^\0-\x7f]", text)):
+        line, shown = text.count("\n", 0, found.start()) + 1, text[found.start() :][:20].partition("\n")[0]
+        reading = f"{path} is not valid UTF-8. Read as Windows-1252, its line {line} holds {shown!r}."
+        if found.re is _GARBLED:
+            raise LayerkeepError(f"{reading} {remedy}")
+        warn(f"{reading} If that is wrong, save it in UTF-8.")
+    return encoding
 
 
 def plain_text(text: str, place: str) -> str:

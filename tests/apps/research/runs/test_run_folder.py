@@ -134,7 +134,7 @@ def test_a_recipe_that_keeper_refuses_leaves_no_folder(tmp_path):
         (lambda f: edit(f / "run.json", data_checksum="0"), "another copy of the data"),
         (lambda f: edit(f / "run.json", format_version=2, recipe=[]), "Upgrade layerkeep"),
         (lambda f: (f / "run.json").write_text("[]"), "not from layerkeep"),
-        (lambda f: (f / "progress.json").write_text('{"history":'), r"Cannot read .*progress\.json"),
+        (lambda f: (f / "progress.json").write_text('{"history":'), r"progress\.json is damaged"),
         (
             lambda f: (f / "model-1.safetensors").write_bytes(b"x"),
             r"model-1\.safetensors is missing or damaged",

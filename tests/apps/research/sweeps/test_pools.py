@@ -6,6 +6,8 @@ import signal
 import socket
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import dask
@@ -63,14 +65,8 @@ def test_local_processes_give_the_same_results_with_one_killed(plan, expected, t
 
 
 def test_a_job_that_always_kills_its_process_fails_alone(plan, monkeypatch):
-    def dead_worker():
-        ours, theirs = multiprocessing.Pipe()
-        process = multiprocessing.get_context("spawn").Process(target=os._exit, args=(1,))
-        process.start()
-        theirs.close()
-        return local_pool._Worker(process, ours)
-
-    monkeypatch.setattr(local_pool, "_started", dead_worker)
+    dying = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), os._exit, (1,))
+    monkeypatch.setattr(local_pool.LocalPool, "_executor", lambda _: dying())
     pool = local_pool.LocalPool(CPU, lambda _: None, 1)
     pool.submit(Job("run", next(iter(plan.recipes.values()))))
     record = pool.next_ended()[1].record

@@ -3,13 +3,14 @@
 A listed version never changes, so readers need no lock and write nothing. Nothing here imports torch.
 """
 
-import json
+import os
 from pathlib import Path, PurePosixPath
 from typing import Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, model_validator
 
 from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
+from layerkeep.system.documents import read_document
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.files import sha256_of
 
@@ -72,7 +73,7 @@ class Version(Provenance):
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int
     origin: Origin
     current: int
     versions: list[Version]
@@ -120,28 +121,11 @@ class Manifest(BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    try:
-        document = json.loads(path.read_bytes())
-        stored = document["format_version"]
-        newer = stored > FORMAT_VERSION
-        manifest = None if newer else Manifest.model_validate(document)
-    except (FileNotFoundError, NotADirectoryError):
+    if not os.path.lexists(folder / MANIFEST) and (not folder.is_dir() or os.access(folder, os.X_OK)):
         cause = f"{folder} is not a model folder: it has no {MANIFEST}"
-        raise LayerkeepError(
-            f"{cause if folder.exists() else f'There is no folder {folder}'}. "
-            "Give a folder that `layerkeep learn` made."
-        ) from None
-    except OSError as error:
-        raise LayerkeepError(f"Cannot read {path} ({error.strerror}). Check its permissions.") from error
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise LayerkeepError(f"{path} is damaged, or not from layerkeep. Restore it from a copy.") from error
-    if manifest is None:
-        raise LayerkeepError(
-            f"{folder} has format version {stored}, and this layerkeep reads up to {FORMAT_VERSION}. "
-            "Upgrade layerkeep."
-        )
-    return manifest
+        cause = cause if os.path.lexists(folder) else f"There is no folder {folder}"
+        raise LayerkeepError(f"{cause}. Give a folder that `layerkeep learn` made.")
+    return read_document(folder / MANIFEST, Manifest, FORMAT_VERSION, "Restore it from a copy.")
 
 
 class ModelFolder:

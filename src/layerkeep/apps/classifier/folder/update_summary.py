@@ -31,7 +31,7 @@ class UpdateSummary(BaseModel):
     warnings: list[str]
     seconds: float
     backbone: Literal["frozen", "tried", "trained"] | None = None
-    """"tried" is training that did not win and was undone. Format 1 did not record this."""
+    """Only format 2 has "tried", for training that was undone. Format 1 did not record this."""
     old_accuracy: float | None = None
     """The mean of the forecast accuracies."""
     forecast: dict[str, ClassForecast] = {}

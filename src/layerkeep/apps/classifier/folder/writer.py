@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from layerkeep.apps.classifier.folder.leftovers import (
@@ -24,6 +23,7 @@ from layerkeep.apps.classifier.folder.leftovers import (
     remove_unused_shares,
 )
 from layerkeep.apps.classifier.folder.manifest import (
+    FORMAT_VERSION,
     MANIFEST,
     SHARED,
     VERSIONS,
@@ -33,6 +33,7 @@ from layerkeep.apps.classifier.folder.manifest import (
     Provenance,
     Version,
 )
+from layerkeep.system.documents import acquired
 from layerkeep.system.errors import LayerkeepError, explaining
 from layerkeep.system.files import atomic_write, sha256_of, sync_folder
 
@@ -80,7 +81,9 @@ class Writer:
         return version
 
     def commit(self, origin: Origin, current: int) -> None:
-        manifest = Manifest(origin=origin, current=current, versions=self._versions)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION, origin=origin, current=current, versions=self._versions
+        )
         if self.existing and self.existing.manifest.versions == self._versions:
             manifest.format_version = self.existing.manifest.format_version  # a rollback upgrades nothing
         text = manifest.model_dump_json(indent=2)
@@ -100,19 +103,12 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Writer]:
-    """Hold the folder, which may be new, for one writer. The system frees the lock when its process dies."""
+    """Hold the folder, which may be new, for one writer."""
     with _explained_failure(path):
         # The lock and the clean-up would both leave marks in a folder that is not ours.
         refuse_other_content(path)
         made = not path.exists()
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise LayerkeepError(
-                f"Another process is writing to {path}. Wait for it to end, then repeat the command."
-            ) from None
+        lock = acquired(path / LOCK, "Wait for it to end, then repeat the command.")
     try:
         with _explained_failure(path):
             remove_leftovers(path)

@@ -48,9 +48,9 @@ class CrossValidation:
     familiarity: Tensor
 
 
-def fitted_head(statistics: Statistics, checked: CrossValidation, linear: bool = False) -> Head:
+def fitted_head(statistics: Statistics, checked: CrossValidation) -> Head:
     """The whole head of a classifier."""
-    head = row_head(statistics, checked.setting, linear)
+    head = row_head(statistics, checked.setting)
     thresholds = None
     if len(checked.groups):
         # Known inputs come from each group as often as its samples did.

@@ -119,15 +119,6 @@ class Statistics:
         }
         return replace(self, groups=groups, pooled=pooled)
 
-    def of_last_block(self) -> Self:
-        """For a head that reads only the backbone's own output. The axes are no longer principal ones."""
-        own = slice(-self.blocks[-1], None)
-        groups = {
-            group: replace(each, mean=each.mean[own], axes=each.axes[:, own])
-            for group, each in self.groups.items()
-        }
-        return replace(self, blocks=self.blocks[-1:], groups=groups)
-
 
 def _by_group(labels: Sequence[Labels]) -> Iterator[tuple[Labels, list[int]]]:
     rows = defaultdict[Labels, list[int]](list)

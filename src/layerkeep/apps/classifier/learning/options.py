@@ -17,7 +17,7 @@ _MOST = 10**9
 class UpdateOptions:
     """`replay` is the number of samples kept from now on; None leaves it as it was.
 
-    Without `epochs`, the backbone is trained only where a trial shows that to win.
+    Without `epochs`, the backbone stays as it is.
     """
 
     budget: float | None = None

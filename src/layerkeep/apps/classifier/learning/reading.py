@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,20 +24,10 @@ class Reading:
     """64 bits of each input's hash."""
     checksum: bytes
     """Of all inputs and labels."""
-    inputs: dict[int, Tensor]
-    """The network's inputs for the rows that were to be kept."""
-
-    def again(self, model: NamedClassifier, examples: Examples, progress: ProgressCallback) -> Self:
-        """After the backbone has changed."""
-        return replace(self, features=read_through(model, examples, progress, "Reading again").features)
 
 
 def read_through(
-    model: NamedClassifier,
-    examples: Examples,
-    progress: ProgressCallback,
-    stage: str = "Reading",
-    keep: frozenset[int] = frozenset(),
+    model: NamedClassifier, examples: Examples, progress: ProgressCallback, stage: str = "Reading"
 ) -> Reading:
     model.require_kind(examples.kind)
     labels, digest, fingerprints = examples.label_sets(), hashlib.sha256(), []
@@ -51,12 +41,11 @@ def read_through(
         fingerprints.append(int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True))
         return value
 
-    features, kept, done = torch.empty(examples.count, sum(model.blocks)), dict[int, Tensor](), 0
+    features, done = torch.empty(examples.count, sum(model.blocks)), 0
     for inputs in input_batches(model, examples.count, read):
-        kept |= {row: each.clone() for row, each in enumerate(inputs, done) if row in keep}
         features[done : done + len(inputs)] = features_of(model, inputs)
         done += len(inputs)
         progress(stage, done, examples.count, f"{examples.count} samples")
     if not features.isfinite().all():
         raise LayerkeepError("The model gives features that are not finite. Check its weights.")
-    return Reading(features, torch.tensor(fingerprints), digest.digest(), kept)
+    return Reading(features, torch.tensor(fingerprints), digest.digest())

@@ -21,10 +21,6 @@ class Reservoir:
     def empty(cls) -> "Reservoir":
         return cls(torch.tensor(0), torch.zeros(0), torch.zeros(0, dtype=torch.int64), torch.zeros(0))
 
-    @classmethod
-    def holding(cls, inputs: Tensor, labels: Tensor) -> "Reservoir":
-        return cls(torch.tensor(len(labels)), inputs, labels, torch.zeros(len(labels)))
-
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -3,7 +3,6 @@
 import itertools
 import time
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,10 +18,9 @@ from layerkeep.apps.classifier.learning.options import UpdateOptions
 from layerkeep.apps.classifier.learning.reading import ProgressCallback, read_through
 from layerkeep.apps.classifier.learning.reservoir import Reservoir
 from layerkeep.apps.classifier.learning.summaries import summary_of
-from layerkeep.apps.classifier.learning.trial import trial_rows, try_training
 from layerkeep.apps.classifier.learning.validation import NewData
 from layerkeep.data.examples import Examples
-from layerkeep.data.samples import ExampleSamples, Samples
+from layerkeep.data.samples import ExampleSamples
 from layerkeep.system.devices import choose_device, derive_seed, keep_freed_memory, repeatable
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.training.loop import DivergedError, Engine
@@ -75,40 +73,28 @@ def learn(update: Update) -> UpdateSummary:
         raise LayerkeepError(
             f"The data has only the class {', '.join(data.labels[0])!r}. A first update needs two or more."
         )
-    keep = trial_rows(data, update.seed("trial")).tolist() if options.epochs is None else []
-    reading = first = read_through(model, examples, update.progress, keep=frozenset(keep))
+    reading = first = read_through(model, examples, update.progress)
     repetition = safety.repetition_warnings(learner.knowledge, reading, data.labels)
     statistics = data.statistics(reading.features)
     checked = cross_validate(statistics)
-    frozen_setting, drift = checked.setting, 0.0 if old else None
+    frozen_setting, drift, moved = checked.setting, 0.0 if old else None, {}
 
     if options.epochs:
-        try:
-            moved = _train(
-                update, data, first.features, options.epochs, update.samples(data.groups).part(~data.held)
-            )
-        except DivergedError as error:
-            raise LayerkeepError("Training diverged. Learn with --epochs 0, or another model.") from error
+        moved = _train(update, data, first.features, options.epochs)
         drift = learner.protection.keeper(model).forecast().total if old else None
-        backbone, reading = "trained", reading.again(model, examples, update.progress)
-    else:
-        train = partial(_train, update, data, first.features, 1)
-        backbone, reading, moved = try_training(
-            model, examples, data, reading, checked.setting, train, update.progress
-        )
-    if backbone == "trained":
+        reading = read_through(model, examples, update.progress, "Reading again")
         learner.shared_backbone, learner.knowledge = None, replace(learner.knowledge, fingerprints={})
         statistics = data.statistics(reading.features)
         checked = cross_validate(statistics)
 
     # A trained backbone has seen every fold but the first.
-    folds = data.folds.where(data.held, -1) if backbone == "trained" else data.folds
+    folds = data.folds.where(data.held, -1) if options.epochs else data.folds
     answers = torch.full_like(folds, -1)
     for fold in range(int(folds.max()) + 1):
         answers[folds == fold] = data.scores(reading.features, checked.setting, fold).argmax(1)
     is_right = answers == data.groups
     accuracy = frozen = _share(is_right[folds >= 0])
-    if backbone == "trained" and accuracy is not None:
+    if options.epochs and accuracy is not None:
         frozen = _share(data.are_right(first.features, frozen_setting))
 
     statistics = _rescaled(statistics, data, reading.features)
@@ -140,13 +126,11 @@ def learn(update: Update) -> UpdateSummary:
         validation_accuracy=_share(is_right[data.held]),
         drift=drift,
         moved_layers=moved,
-        backbone=backbone,
+        backbone="trained" if options.epochs else "frozen",
     )
 
 
-def _train(
-    update: Update, data: NewData, features: Tensor, epochs: int, samples: Samples
-) -> dict[str, float]:
+def _train(update: Update, data: NewData, features: Tensor, epochs: int) -> dict[str, float]:
     """Against the linear head of the data that is not held out. Returns how the layers moved."""
     learner, model, options, keeper = update.learner, update.model, update.options, None
     if data.earlier.groups:
@@ -159,13 +143,18 @@ def _train(
         keeper.budget = options.budget
     learner.use_linear_head(_rescaled(data.statistics(features, without_fold=0), data, features))
     reservoir = Reservoir.empty() if options.replay == 0 else learner.knowledge.reservoir
-    seed = update.seed("training")
+    samples, seed = update.samples(data.groups).part(~data.held), update.seed("training")
 
     def report(step: int, steps: int, loss: float) -> None:
         update.progress("Training", step, steps, f"loss {loss:.3f}")
 
     with moved_layers(model) as moved, repeatable(seed, update.engine.device):
-        fine_tune(model, keeper, update.engine, samples, reservoir, epochs, seed, report)
+        try:
+            fine_tune(model, keeper, update.engine, samples, reservoir, epochs, seed, report)
+        except DivergedError as error:
+            raise LayerkeepError(
+                "Training diverged. Learn without --epochs, or from another model."
+            ) from error
     return moved
 
 

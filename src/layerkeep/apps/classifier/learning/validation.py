@@ -1,7 +1,7 @@
 """Heads tried on samples of the new data that they have not seen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -50,15 +50,11 @@ class NewData:
     def held(self) -> Tensor:
         return self.folds == 0
 
-    def part(self, rows: Tensor) -> Self:
-        labels = [self.labels[row] for row in rows.tolist()]
-        return replace(self, labels=labels, groups=self.groups[rows], folds=self.folds[rows])
-
     def statistics(self, features: Tensor, without_fold: int | None = None) -> Statistics:
         if without_fold is None:
             return self.earlier.adding(features, self.labels)
         (rows,) = torch.where(self.folds != without_fold)
-        return self.earlier.adding(features[rows], self.part(rows).labels)
+        return self.earlier.adding(features[rows], [self.labels[row] for row in rows.tolist()])
 
     def scores(self, features: Tensor, setting: Setting, fold: int = 0) -> Tensor:
         """Of that fold's samples, by the head of all others."""

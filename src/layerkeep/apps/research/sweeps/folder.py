@@ -3,7 +3,7 @@
 import hashlib
 
 from layerkeep.apps.research.sweeps.jobs import Job, Outcome, Record
-from layerkeep.apps.research.sweeps.plan import FORMAT_VERSION, PLAIN_FORMAT_VERSION, Plan
+from layerkeep.apps.research.sweeps.plan import FORMAT_VERSION, Plan
 from layerkeep.system.documents import DocumentFolder
 from layerkeep.system.errors import LayerkeepError
 
@@ -41,10 +41,7 @@ class SweepFolder(DocumentFolder):
 
     def save(self, job: Job, outcome: Outcome) -> None:
         stem = f"{'first-tasks' if job.only_first else 'runs'}/{job.name}"
-        document = {
-            "format_version": PLAIN_FORMAT_VERSION,
-            "recipe": job.recipe.model_dump(exclude_none=True),
-        }
+        document = {"format_version": FORMAT_VERSION, "recipe": job.recipe.model_dump(exclude_none=True)}
         if outcome.tensors is not None:
             with self._writing(f"{stem}.safetensors") as temporary:
                 temporary.write_bytes(outcome.tensors)

@@ -9,8 +9,6 @@ from pydantic import BaseModel, PositiveInt, model_validator
 from layerkeep.apps.research.runs.recipe import Recipe
 
 FORMAT_VERSION = 2
-PLAIN_FORMAT_VERSION = 1
-"""Of all but an adaptive plan, so that earlier releases go on reading what they understand."""
 Metric = Literal[
     "average_accuracy",
     "last_accuracy",
@@ -42,7 +40,7 @@ class Setting(BaseModel, frozen=True):
 
 
 class Plan(BaseModel, frozen=True):
-    format_version: int = PLAIN_FORMAT_VERSION
+    format_version: int = FORMAT_VERSION
     name: str
     metric: Metric
     baseline: str

@@ -1,6 +1,5 @@
 """A setting with what its runs measured: means over seeds, and differences paired by seed."""
 
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,16 +42,18 @@ def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> Differe
     # Accuracies are counts, so a few seeds can agree exactly by chance. That is no proof of no noise.
     if found.std is None or found.std < ROUNDING:
         return Difference(found.mean, None, None, found.values)
-    from scipy import special  # here, so that a sweep's workers start without it
+    from scipy import stats  # here, so that a sweep's workers start without it
 
-    error, freedom = found.std / math.sqrt(len(ours)), len(ours) - 1
-    margin = float(special.stdtrit(freedom, 1 - LEVEL / 2)) * error
-    p = 2 * float(special.stdtr(freedom, -abs(found.mean) / error))
-    return Difference(found.mean, (found.mean - margin, found.mean + margin), p, found.values)
+    test = stats.ttest_rel(ours, theirs)
+    low, high = map(float, test.confidence_interval(1 - LEVEL))
+    return Difference(found.mean, (low, high), float(test.pvalue), found.values)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Holm's (1979) adjustment: the chance of any false finding among them stays under the level."""
+    """Holm's (1979) adjustment: the chance of any false finding among them stays under the level.
+
+    SciPy has only corrections of the false discovery rate, which allow more.
+    """
     ranked = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     adjusted: list[float | None] = [None] * len(p_values)
     highest = 0.0

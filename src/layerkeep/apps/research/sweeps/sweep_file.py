@@ -20,7 +20,7 @@ from layerkeep.apps.research.runs.recipe_file import (
     parse_table,
     read_tables,
 )
-from layerkeep.apps.research.sweeps.plan import FORMAT_VERSION, Metric, Plan, Setting, is_number
+from layerkeep.apps.research.sweeps.plan import Metric, Plan, Setting, is_number
 from layerkeep.system.errors import LayerkeepError, unknown_choice
 
 _ONLY_ARM = "all"
@@ -121,7 +121,7 @@ def load_plan(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None 
         recipes=recipes,
     )
     _refuse_unfair_comparisons(plan)
-    return plan.model_copy(update={"format_version": FORMAT_VERSION}) if plan.is_adaptive else plan
+    return plan
 
 
 def run_name(recipe: Recipe) -> str:
