@@ -14,7 +14,7 @@ from repair_cases import (
 )
 
 import layerkeep as lk
-from layerkeep.repairing.front import Point, knee
+from layerkeep.repairing.front import Point, default_choice
 
 
 def with_front(base, tuned, **options):
@@ -113,10 +113,19 @@ def test_the_callers_inference_mode_changes_nothing():
     torch.testing.assert_close(inside, results(), atol=0, rtol=0)
 
 
-def test_the_knee_is_furthest_above_the_chord_among_the_models_that_keep_the_gain():
-    pairs = [(1, 2), (0.99, 0.5), (0.95, 0.45), (0.8, 0.01)]
-    points = [Point("solve", number, 0, gain, drift) for number, (gain, drift) in enumerate(pairs)]
-    assert knee(points) is points[1]
+@pytest.mark.parametrize(
+    ("whole_gain", "gains_and_drifts", "chosen"),
+    [
+        (2, [(1, 0.8), (0.99, 0.2), (0.95, 0.18), (0.8, 0.001)], 1),  # the knee brings the old inputs back
+        (4, [(1, 10), (0.96, 6), (0.8, 2.1), (0.61, 1.2), (0.55, 1)], 3),  # it does not, so nats are traded
+        (0.1, [(1, 10), (0.9, 6), (0.6, 2), (0.1, 0.1)], 2),  # but half of the gain stays
+        (2, [(1, 0.2), (0.92, 0.02)], 1),
+        (2, [(1, 0.02), (0.8, 0.01)], 0),
+    ],
+)
+def test_the_default_choice(whole_gain, gains_and_drifts, chosen):
+    points = [Point("solve", 1, whole_gain * (1 - gain), gain, drift) for gain, drift in gains_and_drifts]
+    assert default_choice(points) is points[chosen]
 
 
 @pytest.mark.parametrize(

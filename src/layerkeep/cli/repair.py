@@ -20,7 +20,7 @@ def repair(
     old: Old = None,
     budget: Annotated[
         float | None,
-        typer.Option(metavar="NATS", help="Keep as much as this drift allows. Default: the knee."),
+        typer.Option(metavar="NATS", help="Keep as much as this drift allows."),
     ] = None,
     strength: Annotated[float | None, typer.Option(help="Weigh the old inputs by this instead.")] = None,
     steps: Annotated[int | None, typer.Option(help="Of the distillation; 0 turns it off.")] = None,

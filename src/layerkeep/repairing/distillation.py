@@ -1,11 +1,7 @@
-"""The second stage of a repair: a little training towards both models, each on its own inputs.
+"""The second stage of a repair: a little training towards both models, each on its own inputs."""
 
-For text, a Keeper that was consolidated on the base holds back what a step's one old passage cannot see.
-"""
-
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,13 +11,10 @@ from torch.optim import Adam
 from layerkeep.assessing.adapters import factors_of, is_factor
 from layerkeep.assessing.update import Update, Weights
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward, Objective
+from layerkeep.calling.objective import Objective
 from layerkeep.calling.precision import full_precision, widen
 from layerkeep.calling.probes import Probes
-from layerkeep.calling.sampling import Sample
-from layerkeep.protection.keeper import Keeper
 from layerkeep.repairing.settings import Sizes
-from layerkeep.system.errors import LayerkeepWarning
 
 _BETAS = (0.8, 0.99)  # for a run of a few dozen steps
 _WARM_STEPS = 3
@@ -31,7 +24,6 @@ _WARM_STEPS = 3
 class Distillation:
     update: Update
     objective: Objective
-    forward: Forward | None
     new: Probes
     """With the tuned model's predictions."""
     old: Probes
@@ -39,9 +31,7 @@ class Distillation:
     sizes: Sizes
     seed: int
 
-    def run(
-        self, start: Weights, old: Sample, strengths: Sequence[float], steps: int
-    ) -> Iterator[tuple[float, Weights]]:
+    def run(self, start: Weights, strengths: Sequence[float], steps: int) -> Iterator[tuple[float, Weights]]:
         """Train from `start`, for a share of the steps at each strength. Gives the weights after each."""
         update, model = self.update, self.update.model
         trained = {name: update.tensors[name] for name in update.after}
@@ -50,53 +40,25 @@ class Distillation:
             return
         update.train_only(trained)
         is_half = any(value.dtype.itemsize < 4 for value in trained.values())
-        with ExitStack() as stack:
-            if is_half:
-                stack.enter_context(full_precision(model))
-            keeper = None
-            if self.sizes.for_curvature:
-                keeper = stack.enter_context(closing(self._keeper(old, is_half)))
+        with full_precision(model) if is_half else nullcontext():
             update.load((name, value.clone()) for name, value in start)
             groups = [{"params": [value], "peak": self._rate(name)} for name, value in trained.items()]
             optimizer, generator = Adam(groups, betas=_BETAS), np.random.default_rng(self.seed)
             new_steps = _in_steps(self.new, self.sizes.new_a_step, generator)
             old_steps = _in_steps(self.old, self.sizes.old_a_step, generator)
-            if keeper:
-                stack.enter_context(keeper.attach(optimizer, distributed=False))
             for strength, stage in zip(strengths, np.array_split(range(steps), len(strengths)), strict=True):
-                if keeper:
-                    keeper.strength = strength
                 for step in stage.tolist():
                     pace = min((step + 1) / _WARM_STEPS, 1.5 * (stage[-1] + 1 - step) / len(stage), 1)
                     for group in optimizer.param_groups:
                         group["lr"] = float(pace) * group["peak"]
                     with measuring(model):
                         self._backward(next(new_steps), 1, is_half)
-                        self._backward(next(old_steps), self.sizes.old_weight * strength, is_half)
+                        self._backward(next(old_steps), strength, is_half)
                     nn.utils.clip_grad_norm_(trained.values(), 1.0)
                     optimizer.step()
                     optimizer.zero_grad()
                 if len(stage):
                     yield strength, self._present_weights()
-
-    def _keeper(self, old: Sample, is_half: bool) -> Keeper:
-        self.update.load(self.update.before.items())
-        keeper = Keeper(self.update.model, distillation=0)
-        batches = [chunk.batch for chunk in old.part(0, self.sizes.for_curvature)]
-        # With a probe, no time goes into calibrating a forecast that nobody reads.
-        probe = [self.old.members[0].batch]
-        # What it cannot protect, the KL term does, and the user has no Keeper to mend.
-        with warnings.catch_warnings(action="ignore", category=LayerkeepWarning):
-            keeper.consolidate(
-                list(map(widen, batches)) if is_half else batches,
-                samples=None,
-                forward=self.forward,
-                likelihood=self.objective.likelihood,
-                seed=self.seed,
-                distributed=False,
-                probes=list(map(widen, probe)) if is_half else probe,
-            )
-        return keeper
 
     def _backward(self, probes: Probes, weight: float, is_half: bool) -> None:
         if is_half:

@@ -7,8 +7,11 @@ from typing import Any
 
 from layerkeep.system.text_table import number, table
 
-LEAST_GAIN = 0.93
+_MOST_OF_THE_GAIN = 0.93
 """What the knee must keep. It is above 90% by about the error of a few held-out samples."""
+_LEAST_GAIN = 0.5
+_SMALL_DRIFT = 0.25
+"""In nats. Above it, many of the old answers are still lost."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,21 @@ class Front:
         return f"{table(['model', 'strength', 'new loss', 'gain kept', 'drift', ''], rows)}\n\n{summary}."
 
 
-def knee(points: Sequence[Point]) -> Point:
+def default_choice(points: Sequence[Point]) -> Point:
+    """The knee, if that brings the old inputs back. Otherwise a nat counts the same on either task."""
+    knee = _knee(points)
+    if knee.drift <= _SMALL_DRIFT and knee is not points[0]:
+        return knee
+    fair = [point for point in points if point.gain >= _LEAST_GAIN and point.drift <= knee.drift]
+    return min(fair, key=lambda point: point.loss + point.drift)
+
+
+def _knee(points: Sequence[Point]) -> Point:
     """Of those that keep most of the gain, the furthest above the line from the base to the tuned model.
 
     Drift grows with the square of a distance, so the line is drawn against its root.
     """
-    good, whole = [point for point in points if point.gain >= LEAST_GAIN], max(points[0].drift, 1e-12)
+    good, whole = [point for point in points if point.gain >= _MOST_OF_THE_GAIN], max(points[0].drift, 1e-12)
     return max(good, key=lambda point: min(point.gain, 1) - math.sqrt(point.drift / whole))
 
 

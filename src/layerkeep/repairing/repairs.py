@@ -14,7 +14,7 @@ from layerkeep.kinds import kind_of
 from layerkeep.repairing import settings
 from layerkeep.repairing.candidates import Candidates
 from layerkeep.repairing.distillation import Distillation
-from layerkeep.repairing.front import Front, Point, best_within, knee
+from layerkeep.repairing.front import Front, Point, best_within, default_choice
 from layerkeep.repairing.old_inputs import old_inputs, recorded, split
 from layerkeep.system.checks import check_count, checked_number
 from layerkeep.system.errors import LayerkeepError, warn
@@ -40,7 +40,7 @@ def repair(
     """A copy of `tuned` that does the new task about as well, and acts more like `base` on old inputs.
 
     A solve for each layer comes first, and then a short distillation from the two models. By default the
-    result is the knee of the trade-off, on samples that are held out. An adapter stays an adapter of the
+    result is the best trade between the two, on samples that are held out. An adapter stays an adapter of the
     same rank. The given models are not changed.
 
     Args:
@@ -50,8 +50,8 @@ def repair(
         old: Batches of old inputs. They need no labels, and need not be the base's training data.
             Without them, a language model writes its own.
         tokenizer: Lets a language model write.
-        budget: In place of the knee, keep as much of the new task as this drift allows, in nats.
-        strength: In place of the knee, weigh the old inputs by this against the new ones.
+        budget: In place of that trade, keep as much of the new task as this drift allows, in nats.
+        strength: In place of that trade, weigh the old inputs by this against the new ones.
         steps: Of the distillation: by default 24 for a language model, and else 48. With 0 there is only the
             solve, which needs no backward pass and far less memory.
         samples: How many to draw of each kind. By default 96 new and 64 old passages, or 512 other samples.
@@ -94,8 +94,8 @@ def repair(
         start = next(point for point in solved if point.strength == stages[0])
         update.load(update.after.items())
         targets = recorded(objective, new_fitted, seed), before.targets()
-        distillation = Distillation(update, objective, forward, *targets, sizes, seed)
-        trained = distillation.run(candidates.weights(start), before.fitted, stages, steps)
+        distillation = Distillation(update, objective, *targets, sizes, seed)
+        trained = distillation.run(candidates.weights(start), stages, steps)
         for stage, receipts in [(stage, candidates.stored(weights)) for stage, weights in trained]:
             candidates.add("distilled", stage, receipts)
 
@@ -127,10 +127,10 @@ def _choose(candidates: Candidates, budget: float | None, strength: float | None
                 "Raise the budget."
             )
         return chosen
-    if (chosen := knee(points)) is points[0]:
+    if (chosen := default_choice(points)) is points[0]:
         warn(
-            "No repair cut the drift while it kept most of the gain, so the result equals the tuned model. "
-            "Choose another point of the front, by a budget or a strength.",
+            "Every repair gave up more on the new task than it took back on the old inputs, so the result "
+            "equals the tuned model. To trade anyway, give a budget or a strength.",
             stacklevel=4,
         )
     return chosen
