@@ -51,7 +51,7 @@ def overhead(
             whole = seconds(partial(protected, batches))
             # Against the rest of the same steps, which is far less noisy than against other steps.
             shares.append(sum(hooks) / (whole - sum(hooks)))
-        keeper._attachment.remove()
+        keeper._step.detach()
         print(f"  attach under {name}: {statistics.median(shares):+.1%} a step", flush=True)
 
 

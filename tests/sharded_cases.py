@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 import layerkeep as lk
 from layerkeep.protection import placement
-from layerkeep.protection.stepping import pull
+from layerkeep.protection.stepping.pulls import blocks
 from layerkeep.system.sharding import gathering
 
 # At its usual 1e-8, Adam turns a gradient that is only rounding error into a step, which differs by CPU.
@@ -163,7 +163,9 @@ class Case:
 
     def train(self, model, optimizer, start=0, stop=None):
         with (
-            mock.patch.object(pull, "_FEWEST_WEIGHTS_TO_WAIT", 0) if self.waits else contextlib.nullcontext()
+            mock.patch.object(blocks, "_FEWEST_WEIGHTS_TO_WAIT", 0)
+            if self.waits
+            else contextlib.nullcontext()
         ):
             language.train(model, optimizer, own_rows(language.counting(self.steps))[start:stop])
 

@@ -17,7 +17,7 @@ _NAMES_BY_MODULE = {
     "profiling.profiler": ["profile"],
     "protection.forecast": ["Forecast"],
     "protection.keeper": ["Keeper"],
-    "protection.stepping.attachment": ["Handle"],
+    "protection.stepping.handle": ["Handle"],
     "repairing.merging": ["merge"],
     "repairing.repairs": ["repair"],
     "schedules": ["Geometric", "Linear", "Measured", "Step", "Uniform"],
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from layerkeep.profiling.profiler import profile as profile
     from layerkeep.protection.forecast import Forecast as Forecast
     from layerkeep.protection.keeper import Keeper as Keeper
-    from layerkeep.protection.stepping.attachment import Handle as Handle
+    from layerkeep.protection.stepping.handle import Handle as Handle
     from layerkeep.repairing.merging import merge as merge
     from layerkeep.repairing.repairs import repair as repair
     from layerkeep.schedules import Geometric as Geometric

@@ -40,7 +40,7 @@ def test_none_of_a_resting_state_stays_on_the_device(protection, device):
     optimizer, protector = OPTIMIZERS["adam"](trainable(model)), keeper._protector
     with keeper.attach(optimizer):
         train(model, optimizer, 3)
-        tensors = [tensor for kind in protector.training.tensors.values() for tensor in kind.values()]
+        tensors = [tensor for kind in protector.training.tensors().values() for tensor in kind.values()]
         tensors += [tensor for term in protector.memory.terms for tensor in (term.anchor, term.values)]
         tensors += [term.curvature.inputs.vectors for term in protector.memory.adapters]
         assert {tensor.store.kept.device.type for tensor in tensors} == {"cpu"}

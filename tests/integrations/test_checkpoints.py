@@ -1,6 +1,5 @@
 """A checkpoint holds the Keeper before anything else is done with it, however it comes to be written."""
 
-import copy
 import signal
 from concurrent.futures import Future
 from pathlib import Path
@@ -80,13 +79,3 @@ def test_an_uploaded_checkpoint_holds_the_keeper(strategy, tmp_path, monkeypatch
     monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
     make_trainer(tmp_path, save_steps=3, push_to_hub=True, hub_model_id="a/b", hub_strategy=strategy).train()
     assert uploads == [True, True]
-
-
-def test_a_copy_of_the_trainers_state_saves_itself_alone(tmp_path):
-    class Copying(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            copy.deepcopy(state).save_to_json(str(folder / "state.json"))
-
-    (folder := tmp_path / "checkpoint-copy").mkdir()
-    make_trainer(tmp_path, Copying(), save_strategy="no").train()
-    assert [path.name for path in folder.iterdir()] == ["state.json"]

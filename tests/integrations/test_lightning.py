@@ -127,6 +127,16 @@ def test_lora_stays_within_a_budget():
     assert 0.3e-4 < keeper.forecast().total <= 1.001e-4
 
 
+def test_a_checkpoint_holds_weights_that_have_had_their_pull(tmp_path):
+    expected, _ = cases.by_plain_loop("kronecker", cases.batches(2, EPOCH) * 2)
+    model, keeper = after_old_task("kronecker")
+    trainer = make_trainer(keeper, enable_checkpointing=True)
+    trainer.callbacks[1:] = [ModelCheckpoint(tmp_path, "second", every_n_epochs=2)]
+    trainer.fit(module := Module(model), loader())
+    module.load_state_dict(torch.load(tmp_path / "second.ckpt")["state_dict"])
+    torch.testing.assert_close(weights(model), weights(expected))
+
+
 def test_a_resume_without_the_state_fails(tmp_path):
     model, keeper = after_old_task("fisher")
     make_trainer(None, tmp_path, max_epochs=1).fit(Module(model), loader())

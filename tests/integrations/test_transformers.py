@@ -9,7 +9,6 @@ from trainer_cases import PROTECTIONS, after_old_task, weights
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import layerkeep as lk
-from layerkeep.integrations import transformers as integration
 from layerkeep.integrations.transformers import KeeperCallback
 
 # After 19 steps, and after 13, a Kronecker update is still due.
@@ -75,9 +74,8 @@ def test_a_resumed_run_equals_an_unbroken_one(protection, tmp_path):
     options = SAVING | {"lr_scheduler_type": "linear", "train_sampling_strategy": "random"}
     unbroken, unbroken_keeper = after_old_task(protection)
     make_trainer(unbroken, unbroken_keeper, tmp_path / "first", **options).train()
-    if protection in ("kronecker", "budget"):
-        saved = load_file(tmp_path / "first" / f"checkpoint-{STEPS}" / "model.safetensors")
-        assert not torch.equal(saved["layers.2.weight"], unbroken.layers[2].weight), "no update was due"
+    saved = load_file(tmp_path / "first" / f"checkpoint-{STEPS}" / "model.safetensors")
+    assert torch.equal(saved["layers.2.weight"], unbroken.layers[2].weight)
 
     for step in (SAVED_STEP, STEPS):
         model = cases.Network().double()
@@ -90,16 +88,41 @@ def test_a_resumed_run_equals_an_unbroken_one(protection, tmp_path):
         cases.assert_same_state(keeper, unbroken_keeper)
 
 
-@pytest.mark.parametrize("finds_the_argument", [True, False])
-def test_resumes_in_the_same_process_after_an_interruption(finds_the_argument, tmp_path, monkeypatch):
-    if not finds_the_argument:
-        monkeypatch.setattr(integration, "_resumed_folder", lambda: None)
-    expected, _ = cases.by_plain_loop("kronecker", cases.batches(2, STEPS), clip=0.5)
+def settled_at(step, data, protection="kronecker"):
+    """A plain loop's weights at that step and at the end."""
+    model, keeper = after_old_task(protection)
+    with keeper.attach(optimizer := cases.adam(model)) as handle:
+        cases.train(model, optimizer, data[:step], clip=0.5)
+        before = weights(model)
+        handle.settle()
+        middle = weights(model)
+        assert not torch.equal(middle, before), "no update was due"
+        cases.train(model, optimizer, data[step:], clip=0.5)
+    return middle, weights(model)
+
+
+@pytest.mark.parametrize("protection", ["kronecker", "budget"])
+def test_what_is_evaluated_and_saved_has_had_its_pull(protection, tmp_path):
+    class Watching(TrainerCallback):
+        def on_evaluate(self, args, state, control, **kwargs):
+            evaluated.append(weights(model))
+
+    expected, _ = settled_at(SAVED_STEP, cases.batches(2, STEPS), protection)
+    evaluated, (model, keeper) = [], after_old_task(protection)
+    options = SAVING | {"eval_strategy": "steps", "eval_steps": SAVED_STEP, "eval_dataset": rows(2, 8)}
+    make_trainer(model, keeper, tmp_path, callbacks=[Watching()], **options).train()
+    model.load_state_dict(load_file(tmp_path / f"checkpoint-{SAVED_STEP}" / "model.safetensors"))
+    assert torch.equal(weights(model), evaluated[0])
+    torch.testing.assert_close(weights(model), expected)
+
+
+def test_resumes_in_the_same_process_after_an_interruption(tmp_path):
+    _, expected = settled_at(SAVED_STEP, cases.batches(2, STEPS))
     model, keeper = after_old_task("kronecker")
     with pytest.raises(KeyboardInterrupt):
         make_trainer(model, keeper, tmp_path, callbacks=[Crash(18)], **SAVING).train()
     make_trainer(model, keeper, tmp_path, **SAVING).train(resume_from_checkpoint=True)
-    torch.testing.assert_close(weights(model), weights(expected))
+    torch.testing.assert_close(weights(model), expected)
 
 
 def test_a_resume_without_the_state_fails_even_beside_another_runs(tmp_path):

@@ -168,7 +168,7 @@ def test_an_average_written_through_data_is_left_as_it_is(adapted, through):
     shift_(average, 0.01)
     with keeper.attach(optimizer):
         train(model, optimizer, task(1), 19)
-        assert keeper._protector.training.rates, "no update is due"
+        assert keeper._protector.training.pulls.rates, "no update is due"
         for value, mean in zip(model.parameters(), average.parameters(), strict=True):
             value.data = value.data.copy_(mean.data) if through == "copy_" else mean.data.clone()
     assert_identical(weights_of(model), weights_of(average))

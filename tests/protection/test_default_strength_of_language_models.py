@@ -5,7 +5,6 @@ import torch
 from tiny_language_models import adam, counting, llama, protected, with_lora
 
 import layerkeep as lk
-from layerkeep.integrations.lifecycle import resume
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
 
@@ -54,5 +53,5 @@ def test_resuming_takes_the_raised_default_without_a_warning():
     model = with_lora(llama())
     keeper, fresh = protected(model), protected(model)
     step_with_norms(keeper, model, 10)
-    resume(fresh, keeper.state_dict())
+    fresh.resume(keeper.state_dict())
     assert fresh.strength == keeper.strength > 1

@@ -69,7 +69,7 @@ def test_probes_that_measure_neither_shape_the_importance_nor_are_trained_on():
 def test_only_self_generated_text_gives_probes_unasked():
     own, model = with_probes(perceptron(), None), with_lora(llama())
     assert not own.forecast().measured
-    assert document_of(own)["format"] == 1
+    assert not document_of(own)["holds_samples"]
     assert document_of(with_probes(perceptron()))["holds_samples"]
     assert protected(model).forecast().measured
     declined = lk.Keeper(model)

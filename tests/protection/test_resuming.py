@@ -107,7 +107,7 @@ def test_the_best_epochs_weights_stay_as_they_were_loaded(optimizer, settings, e
     model, keeper, stepper = up_to_the_break(settings, optimizer)
     best = weights_of(model)
     train(model, stepper, task(1), 3)
-    assert keeper._protector.training.rates
+    assert keeper._protector.training.pulls.rates
     model.load_state_dict(best)
     end(keeper)
     assert_identical(weights_of(model), best)
@@ -139,6 +139,18 @@ def test_clamping_the_weights_at_every_step_does_not_switch_protection_off():
                     parameter.clamp_(-100, 100)
         results.append(weights_of(model))
     assert_identical(*results)
+
+
+def test_the_last_update_is_as_strong_after_a_scheduler_has_set_the_rate_to_0():
+    def trained(last_rate):
+        model = perceptron(100)
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        with consolidated(model).attach(optimizer):
+            train(model, optimizer, task(1), 23)
+            optimizer.param_groups[0]["lr"] = last_rate
+        return weights_of(model)
+
+    torch.testing.assert_close(trained(0.0), trained(0.01), rtol=0, atol=0)
 
 
 if __name__ == "__main__":

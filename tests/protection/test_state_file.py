@@ -61,11 +61,11 @@ def test_the_file_is_safetensors_with_json_and_its_size_ignores_the_samples(impo
         consolidated(perceptron(), task(0, samples, 100), importance=importance).save(tmp_path / "state")
         tensors = load_file(tmp_path / "state")
         document = json.loads(bytes(tensors.pop("layerkeep.document").tolist()))
-        assert (document["format"], document["tasks"][0]["samples"]) == (1, samples)
+        assert (document["format"], document["tasks"][0]["samples"]) == (state_file.FORMAT, samples)
         shapes.append({name: tensor.shape for name, tensor in tensors.items()})
     assert shapes[0] == shapes[1]
     with safe_open(tmp_path / "state", "pt") as file:
-        assert file.metadata()["layerkeep.format"] == "1"
+        assert file.metadata()["layerkeep.format"] == str(state_file.FORMAT)
 
 
 @both_forms

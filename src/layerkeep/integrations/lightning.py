@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from layerkeep import Keeper, LayerkeepError
 from layerkeep.integrations import lifecycle
-from layerkeep.protection.saving import sealed
 
 __all__ = ["KeeperCallback"]
 
@@ -30,8 +29,10 @@ class KeeperCallback(Callback):
         return "layerkeep"
 
     def state_dict(self) -> dict[str, Tensor]:
+        # The checkpoint holds the weights themselves by now, not copies, so this reaches them too.
+        lifecycle.settle(self._keeper)
         # Whole, since a resumed run has no Keeper state for a sharded checkpoint to be read into.
-        return sealed(self._keeper._protector, whole=True)
+        return self._keeper.state_dict(whole=True)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -66,12 +67,15 @@ class KeeperCallback(Callback):
         if trainer.optimizers != [self._optimizer]:
             self.on_train_start(trainer, pl_module)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        lifecycle.settle(self._keeper)
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._optimizer = None
         lifecycle.finish(self._keeper)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A run resumed from its last step never starts training, yet its last update is still due.
+        # A run resumed from its last step never starts training, yet has to end as an unbroken one.
         if self._is_resuming:
             self.on_train_start(trainer, pl_module)
             self.on_train_end(trainer, pl_module)
@@ -79,6 +83,8 @@ class KeeperCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._is_resuming, self._optimizer = False, None
         if any(isinstance(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks):
-            lifecycle.suspend(self._keeper)
+            if not self._keeper.is_sharded:  # the other ranks may not have failed
+                lifecycle.settle(self._keeper)
+            lifecycle.finish(self._keeper, settle=False)  # which keeps what a resumed run needs
         else:
             lifecycle.finish_after(self._keeper, exception)

@@ -57,7 +57,7 @@ class Consolidation:
         if measured := (self.sample if settings.method.needs_data else self.split.measuring):
             require_independent_samples(self.objective, measured)
         # What was trained in this task has a path, also if it has been frozen since.
-        trained = self.protector.training.tensors.get("path", {})
+        trained = self.protector.training.paths.path
         with unfrozen(value for name, value in parameters.items() if name in trained):
             layers, batchnorms, used = self._survey(parameters)
         layer_weights(settings.schedule, layers)
@@ -68,7 +68,7 @@ class Consolidation:
             parameters,
             layers,
             old,
-            self.protector.training,
+            self.protector.training.paths,
             settings.decay,
             settings.anchor == "each",
             self.protector.binding.placement,

@@ -21,17 +21,21 @@ from layerkeep.protection import saving
 from layerkeep.protection.batchnorm import StatisticsLock
 from layerkeep.protection.consolidation import Consolidation
 from layerkeep.protection.forecast import Forecast, forecast_drift
-from layerkeep.protection.memory import ConsolidatedTask, Memory, TrainingState
+from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.placement import Placement
 from layerkeep.protection.protector import Protector
 from layerkeep.protection.settings import DEFAULT_DISTILLATION, KeeperSettings
-from layerkeep.protection.stepping.attachment import Attachment, Handle
+from layerkeep.protection.stepping.handle import Handle
+from layerkeep.protection.stepping.step import ProtectedStep
+from layerkeep.protection.strength import strength_rule
+from layerkeep.protection.strength.fixed import with_default_strength
 from layerkeep.protection.task_probes import split_data
 from layerkeep.protection.terms import KroneckerTerm
+from layerkeep.protection.training_state import TrainingState
 from layerkeep.schedules import Measured, Schedule, checked_schedule
 from layerkeep.system.checks import check_count
 from layerkeep.system.distributed import Ranks
-from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.sharding.gathering import gathering
 from layerkeep.system.wrappers import named_parameters
 
@@ -105,7 +109,7 @@ class Keeper:
         )
         self._protector = Protector(model, settings, Placement.checked(state_device, state_dtype))
         self._statistics = StatisticsLock()
-        self._attachment: Attachment | None = None
+        self._step: ProtectedStep | None = None
         self._is_closed = False
 
     @property
@@ -136,10 +140,20 @@ class Keeper:
         }
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether the model is sharded. Then the ranks share one state, and all take part in every call."""
+        return self._protector.binding.is_sharded()
+
+    @property
+    def can_forecast(self) -> bool:
+        """Whether there is an old task, and curvature or probes to measure its drift with."""
+        memory, method = self._protector.memory, self._protector.settings.method
+        return bool(memory.tasks) and (method.is_curvature or len(memory.probes) == len(memory.tasks))
+
+    @property
     def strength(self) -> float:
         """λ, or under a budget the value it has at present. Setting it ends the budget."""
-        strength = self._protector.settings.with_default_strength(Memory()).strength
-        return self._protector.training.strength if strength is None else strength
+        return strength_rule(self._protector).value
 
     @strength.setter
     def strength(self, strength: float) -> None:
@@ -216,13 +230,13 @@ class Keeper:
         protector.settings.check_consolidation(data is not None, loss is not None, exact)
         model = protector.binding.model
         objective = objective_of(model, forward, likelihood, loss)
-        attachment = self._active_attachment()
+        step = self._attached_step()
         ranks = Ranks.current() if distributed else Ranks()
         with protector.guarding("consolidating", "Lower the size of the data's batches.", ranks):
             protector.binding.adapters.look_again()
             if protector.settings.anchor == "each":  # otherwise the present weights become the anchors
                 protector.model_check.in_full(protector.memory, may_refuse=True)
-            with attachment.settled() if attachment else nullcontext(), measuring(model), gathering(model):
+            with step.settled() if step else nullcontext(), measuring(model), gathering(model):
                 split = split_data(data, probes, samples, seed, distributed)
                 if sample := split.importance or split.measuring:
                     objective.survey(chunk.batch for chunk in sample)
@@ -232,7 +246,7 @@ class Keeper:
                     protector, objective, split.within(objective), task, bool(forward)
                 ).run()
                 ranks.meet()  # so that either all ranks gain the task, or none
-                protector.adopt(protector.settings, memory, TrainingState())
+                protector.adopt(with_default_strength(protector.settings, memory), memory, TrainingState())
             if not protector.binding.placement.is_plain:
                 protector.parameters()  # puts the rest of the state in its place
         if forward and name in memory.probes:
@@ -247,7 +261,7 @@ class Keeper:
                 attach and step together. With False, this process trains alone.
         """
         protector = self._open(distributed)
-        if self._active_attachment():
+        if self._attached_step():
             raise LayerkeepError(
                 "This Keeper is already attached, and a second attach() would apply protection twice. "
                 "Call remove() on the first handle. For several optimizers, use penalty()."
@@ -255,8 +269,8 @@ class Keeper:
         protector.binding.adapters.look_again()
         self._hold_statistics()
         with protector.guarding("attaching"):
-            self._attachment = Attachment(protector, optimizer, Ranks.current() if distributed else Ranks())
-        return Handle(self._attachment)
+            self._step = ProtectedStep(protector, optimizer, Ranks.current() if distributed else Ranks())
+        return Handle(self._step)
 
     def penalty(self) -> Tensor:
         """The quadratic penalty, to add to the loss in place of `attach`. It has no KL term.
@@ -267,7 +281,7 @@ class Keeper:
         if not torch.is_grad_enabled():
             with protector.guarding("computing the penalty"):
                 return protector.penalty(protector.parameters(), self.strength)
-        if self._active_attachment():
+        if self._attached_step():
             raise LayerkeepError(
                 "penalty() on an attached Keeper would apply protection twice. Use attach() or penalty(), "
                 "not both. To log the value, call penalty() under torch.no_grad()."
@@ -297,12 +311,14 @@ class Keeper:
                 protector.binding.warn_of_gaps(memory, protector.parameters())
             return forecast_drift(protector, samples)
 
-    def state_dict(self) -> dict[str, Tensor]:
+    def state_dict(self, *, whole: bool | None = None) -> dict[str, Tensor]:
         """A copy of the whole state, settings included, as a flat mapping of CPU tensors.
 
-        For a sharded model they are DTensors, which torch.distributed.checkpoint saves.
+        Args:
+            whole: For a sharded model, True gives every rank all of it, and False gives DTensors, which
+                torch.distributed.checkpoint saves. By default it is whole only under Accelerate.
         """
-        return saving.sealed(self._protector)
+        return saving.sealed(self._protector, whole)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], *, forward: Forwards | None = None) -> None:
         """Replace the whole state, settings included, after checking it against the model.
@@ -311,6 +327,16 @@ class Keeper:
             forward: For probes that were consolidated with `forward=`: that function, or one by task name.
         """
         self._restore(state_dict, "The state_dict", forward)
+
+    def resume(self, state_dict: Mapping[str, Tensor]) -> None:
+        """As `load_state_dict`, for a checkpoint. It refuses to drop a task, and names changed settings."""
+        before = self._protector.settings if self.tasks else None
+        self._restore(state_dict, "The checkpoint", None, keeping=self.tasks)
+        if before and (changes := self._protector.settings.changes_from(before)):
+            warn(
+                f"The run goes on with the checkpoint's {changes}. To change that, load the checkpoint's "
+                "weights and start a new run."
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to a safetensors file, all or nothing. The model's weights are saved apart."""
@@ -340,8 +366,8 @@ class Keeper:
         """Take every hook off the model and the optimizer. The state can still be read and saved."""
         self._is_closed = True
         self._statistics.hold(self._protector.binding.model, [])
-        if self._attachment:
-            self._attachment.remove()
+        if self._step:
+            self._step.detach()
 
     def __repr__(self) -> str:
         settings = self._protector.settings
@@ -350,12 +376,6 @@ class Keeper:
             f"Keeper(importance={settings.importance!r}, {amount}, "
             f"schedule={settings.schedule}, tasks={self.tasks})"
         )
-
-    def _drift_to_log(self, samples: int | None) -> float | None:
-        """None where there is no forecast, which a trainer's log then goes without."""
-        memory = self._protector.memory
-        is_known = self._protector.settings.method.is_curvature or len(memory.probes) == len(memory.tasks)
-        return self.forecast(samples=samples).total if memory.tasks and is_known else None
 
     def _open(self, distributed: bool = True) -> Protector:
         if self._is_closed:
@@ -366,8 +386,8 @@ class Keeper:
             self._protector.settings.check_sharded(distributed)
         return self._protector
 
-    def _active_attachment(self) -> Attachment | None:
-        return self._attachment if self._attachment and self._attachment.is_active else None
+    def _attached_step(self) -> ProtectedStep | None:
+        return self._step if self._step and self._step.is_attached else None
 
     def _new_task_name(self, name: str | None) -> str:
         if name is None:
@@ -384,9 +404,16 @@ class Keeper:
     def _change(self, settings: KeeperSettings) -> None:
         self._adopt(settings, self._protector.memory, self._protector.training)
 
-    def _restore(self, sealed: Mapping[str, Tensor], source: str, forward: Forwards | None) -> None:
+    def _restore(
+        self, sealed: Mapping[str, Tensor], source: str, forward: Forwards | None, keeping: Iterable[str] = ()
+    ) -> None:
         with self._open().guarding("loading the state"):
             settings, memory, training, grown = saving.opened(self._protector, sealed, source)
+            if lost := [name for name in keeping if all(task.name != name for task in memory.tasks)]:
+                raise LayerkeepError(
+                    f"{source} is from before {lost[0]!r} was consolidated, so resuming would leave that "
+                    "task unprotected. Train a new task without resuming, or resume with a fresh Keeper."
+                )
             self._protector.binding.check_loaded(memory, grown)
             self._protector.ranks.meet()
             self._adopt(settings, memory, training)
@@ -397,13 +424,13 @@ class Keeper:
 
     def _follow_memory(self, trust_weights: bool) -> None:
         self._hold_statistics()
-        if attachment := self._active_attachment():
-            attachment.follow_memory(trust_weights)
+        if step := self._attached_step():
+            step.follow_memory(trust_weights)
 
     def _adopt(self, settings: KeeperSettings, memory: Memory, training: TrainingState) -> None:
-        if attachment := self._active_attachment():
-            attachment.check(settings)
-        self._protector.adopt(settings, memory, training)
+        if step := self._attached_step():
+            step.check(settings)
+        self._protector.adopt(with_default_strength(settings, memory), memory, training)
 
     def _hold_statistics(self) -> None:
         protector = self._protector

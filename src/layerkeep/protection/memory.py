@@ -1,6 +1,5 @@
-"""What a Keeper knows: of the tasks behind it, and of the one that is being trained."""
+"""What a Keeper knows of the tasks behind it."""
 
-from collections.abc import Container
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,7 +9,6 @@ from layerkeep.protection.adapter_terms import AdapterTerm
 from layerkeep.protection.fingerprints import Fingerprint
 from layerkeep.protection.task_probes import TaskProbes
 from layerkeep.protection.terms import Term, count_blocks
-from layerkeep.system.wrappers import other_spelling, without_wrappers
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,15 @@ class Memory:
     def blocks(self) -> int:
         return count_blocks(self.terms) + len(self.adapters)
 
+    @property
+    def has_quadratic(self) -> bool:
+        """Without one, only the KL term on the probes protects."""
+        return bool(self.terms or self.adapters)
+
+    @property
+    def has_training_probes(self) -> bool:
+        return any(probes.training for probes in self.probes.values())
+
     def protected_names(self) -> list[str]:
         """Of the terms' parameters, and of the adapters' factors as they were last looked up."""
         factors = [name for term in self.adapters for up, down, _ in term.factors for name in (down, up)]
@@ -59,35 +66,3 @@ class Memory:
         """The name of each term's layer."""
         owners = {name: layer.name for layer in self.layers for name in layer.parameters}
         return [owners[term.names[0]] for term in self.terms]
-
-
-@dataclass
-class TrainingState:
-    """What an attached Keeper gathers during a task. It is saved too, so a resumed run goes on unchanged."""
-
-    steps: int = 0
-    steps_since_pull: int = 0
-    strength: float = 0.0
-    """The strength that a budget has arrived at."""
-    rates: dict[str, float] = field(default_factory=dict)
-    """Each parameter's step sizes since its last pull, summed."""
-    tensors: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    """By kind, then by parameter."""
-    probes_used: int = 0
-    drift_factor: float | None = None
-    """The drift on the probes over the quadratic's, as a budget last measured it."""
-    measured_at: int = 0
-    measurements: int = 0
-    energy: float = 0.0
-    """The quadratic after a budget's last update."""
-
-    def of_kind(self, kind: str) -> dict[str, Tensor]:
-        return self.tensors.setdefault(kind, {})
-
-    def follow_names(self, names: Container[str]) -> None:
-        """A run may resume with a Keeper of PEFT's wrapper in place of the model inside, or the reverse."""
-        for tensors in self.tensors.values():
-            for name in [name for name in tensors if name not in names]:
-                plain = without_wrappers(name)
-                if present := [each for each in (plain, other_spelling(plain)) if each in names]:
-                    tensors[present[0]] = tensors.pop(name)

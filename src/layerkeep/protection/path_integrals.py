@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from layerkeep.calling.prediction import working_dtype
-from layerkeep.protection.memory import TrainingState
 from layerkeep.protection.terms import grown, snapshot
+from layerkeep.protection.training_state import PathState, Tensors
 from layerkeep.system.batched import groups
 from layerkeep.system.errors import LayerkeepError, NotFiniteError
 
@@ -24,16 +24,17 @@ class ParameterSteps:
     before: list[Tensor]
     after: list[Tensor]
     gradients: list[Tensor]
-    training: TrainingState
+    sums: PathState
 
     def way_back(self) -> list[Tensor]:
         """Minus the move. It takes the place of `before`, since fresh memory costs more than arithmetic."""
         torch._foreach_sub_(self.before, self.after)
         return self.before
 
-    def running(self, kind: str, likes: Sequence[Tensor], first: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    def running(
+        self, tensors: Tensors, likes: Sequence[Tensor], first: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
         """Running values, each of which starts as `first(like)` and grows with its parameter."""
-        tensors = self.training.of_kind(kind)
         for name, like in zip(self.names, likes, strict=True):
             if name not in tensors:
                 tensors[name] = first(like)
@@ -58,7 +59,7 @@ class PathRecorder:
         parameters: Mapping[str, Tensor],
         scale: Tensor | float,
         ascending: set[int],
-        training: TrainingState,
+        sums: PathState,
     ) -> None:
         """The gradients are ready, times `scale`. For the `ascending` ids, they are minus the loss's."""
         found = {name: value.grad for name, value in parameters.items() if value.grad is not None}
@@ -74,7 +75,7 @@ class PathRecorder:
                 torch._foreach_div_(gradients, scale.to(gradients[0].device).reshape(()))
             if id(weights[0]) in ascending:
                 torch._foreach_neg_(gradients)
-            self._stepping.append(ParameterSteps(names, before, weights, gradients, training))
+            self._stepping.append(ParameterSteps(names, before, weights, gradients, sums))
 
     @torch.no_grad()
     def finish(self, record: StepRecorder) -> None:
@@ -84,9 +85,9 @@ class PathRecorder:
         self._stepping = []
 
 
-def finished_sums(training: TrainingState, kind: str, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def finished_sums(sums: Tensors, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The task's running values of one kind, in their parameters' present shapes."""
-    running = {name: tensor for name, tensor in training.of_kind(kind).items() if name in parameters}
+    running = {name: tensor for name, tensor in sums.items() if name in parameters}
     if not running:
         raise LayerkeepError(
             "SI and RWalk learn from the optimizer's steps, and none was seen for this task. "

@@ -12,12 +12,13 @@ from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds import objective_of
 from layerkeep.protection.adapter_terms import adapter_energies
 from layerkeep.protection.binding import Binding
-from layerkeep.protection.memory import Memory, TrainingState
+from layerkeep.protection.memory import Memory
 from layerkeep.protection.model_check import ModelCheck
 from layerkeep.protection.placement import Placement
 from layerkeep.protection.settings import KeeperSettings
 from layerkeep.protection.task_probes import TaskProbes
 from layerkeep.protection.terms import Term
+from layerkeep.protection.training_state import TrainingState
 from layerkeep.schedules import layer_weights
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
@@ -37,7 +38,6 @@ class Protector:
         weights: dict[str, float] = {}
         if memory.tasks:
             weights = layer_weights(settings.schedule, memory.layers, memory.relative_eigenvalues)
-            settings = settings.with_default_strength(memory)
         term_weights = [weights[layer] for layer in memory.term_layers()]
         self.settings, self.memory, self.training = settings, memory, training
         self.layer_weights, self.term_weights = weights, term_weights

@@ -1,7 +1,7 @@
 """A Keeper's state on its way out and in. A sharded one is the same state, with each tensor in slices."""
 
-import inspect
 import os
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -17,11 +17,11 @@ from layerkeep.system.sharding.checkpoints import read_beside
 from layerkeep.system.sharding.shards import Layout, Shard, is_distributed
 
 
-def sealed(protector: Protector, whole: bool = False) -> dict[str, Tensor]:
+def sealed(protector: Protector, whole: bool | None) -> dict[str, Tensor]:
     """On the CPU. For a sharded model the tensors are DTensors, unless they are asked for `whole`."""
     with protector.guarding("copying the state"):
         encoded, mesh = _encoded(protector), protector.binding.placement.mesh
-        if mesh is None or whole or _is_saved_by_accelerate():
+        if mesh is None or (_is_under_accelerate() if whole is None else whole):
             return state_file.seal(*encoded)
         return state_file.seal(*encoded, partial(_in_slices, mesh))
 
@@ -71,10 +71,6 @@ def _in_slices(mesh: Any, tensor: Tensor) -> Tensor:
     return layout.distributed(state_file.on_the_cpu(local)).cpu()
 
 
-def _is_saved_by_accelerate() -> bool:
+def _is_under_accelerate() -> bool:
     """`register_for_checkpointing` asks every rank for its state, and writes only the first one's."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__") == "accelerate.checkpointing":
-            return True
-    return False
+    return "accelerate.state" in sys.modules and bool(sys.modules["accelerate.state"].is_initialized())

@@ -1,13 +1,11 @@
 """A Keeper's arguments, checked and with their defaults resolved."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from layerkeep.layers import GRANULARITIES, LayerSpec
 from layerkeep.protection.importances.registry import IMPORTANCES, Importance, names_with
-from layerkeep.protection.memory import Memory
 from layerkeep.schedules import (
     Measured,
     Schedule,
@@ -18,15 +16,6 @@ from layerkeep.schedules import (
 from layerkeep.system.checks import checked_number
 from layerkeep.system.errors import LayerkeepError, unknown_choice
 
-# Layers that change the outputs together each pay for only their part, so a deeper model needs more.
-_STRENGTH_A_BLOCK = 0.5
-# A language model's tasks share their outputs, so it learns nothing new without some drift on the old.
-_LANGUAGE_MODEL_STRENGTH = 1.0
-_LANGUAGE_MODEL_STRENGTH_WITH_KL_TERM = 0.3
-# Beyond so many blocks those two grow, by a power that was fitted on models of 24 and of 210 blocks.
-_LANGUAGE_MODEL_BLOCKS, _LANGUAGE_MODEL_GROWTH = 25, 1.5
-# They suit gradients that are clipped at a norm of 1, which rounding may leave a little longer.
-_CLIPPED_NORM = 1.05
 DEFAULT_DISTILLATION = 0.3
 
 
@@ -84,26 +73,17 @@ class KeeperSettings:
     def adds_tasks_up(self) -> bool:
         return self.method.adds_up or self.anchor == "each"
 
-    def with_default_strength(self, memory: Memory) -> "KeeperSettings":
-        """A given strength or budget stays."""
-        if self.strength is not None or self.budget is not None:
-            return self
-        if memory.blocks and memory.tasks[0].likelihood == "causal-lm":
-            has_kl_term = self.distillation and any(probes.training for probes in memory.probes.values())
-            strength = _LANGUAGE_MODEL_STRENGTH_WITH_KL_TERM if has_kl_term else _LANGUAGE_MODEL_STRENGTH
-            depth = max(1, memory.blocks / _LANGUAGE_MODEL_BLOCKS)
-            return replace(self, strength=strength * depth**_LANGUAGE_MODEL_GROWTH, awaits_gradient=True)
-        return replace(self, strength=max(self.method.default_strength, _STRENGTH_A_BLOCK * memory.blocks))
-
-    def for_gradient(self, norm: float) -> "KeeperSettings":
-        """Gradients that are longer than clipped ones push harder, and need a penalty to match."""
-        if self.strength is None or not 0 < norm < math.inf:
-            return self
-        factor = norm if norm > _CLIPPED_NORM else 1.0
-        return replace(self, strength=self.strength * factor, awaits_gradient=False)
-
     def with_amount(self, strength: float | None = None, budget: float | None = None) -> "KeeperSettings":
         return replace(self, strength=strength, budget=budget, awaits_gradient=False)
+
+    def changes_from(self, before: "KeeperSettings") -> str:
+        """Of what a user can set, in words. A default strength that has found its value is no change."""
+        names = ["budget", "schedule"] if before.awaits_gradient else ["strength", "budget", "schedule"]
+        names = [name for name in names if getattr(self, name) != getattr(before, name)]
+        new, old = (
+            " and ".join(f"{name}={getattr(each, name)}" for name in names) for each in (self, before)
+        )
+        return f"{new}, not with {old}" if names else ""
 
     def require_curvature(self, feature: str) -> None:
         if not self.method.is_curvature:

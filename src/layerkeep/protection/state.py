@@ -1,7 +1,7 @@
 """A Keeper's state as a document and named tensors. docs/reference/state-format.md describes both."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,14 +15,14 @@ from layerkeep.layers import Layer
 from layerkeep.layers.adapters import LoraPair
 from layerkeep.protection.adapter_terms import AdapterTerm, LowRank
 from layerkeep.protection.fingerprints import Fingerprint
-from layerkeep.protection.memory import ConsolidatedTask, Memory, TrainingState
+from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.probe_state import decode_probes, encode_probes
-from layerkeep.protection.settings import DEFAULT_DISTILLATION, KeeperSettings
+from layerkeep.protection.settings import KeeperSettings
+from layerkeep.protection.state_file import FORMAT
 from layerkeep.protection.terms import DiagonalTerm, KroneckerTerm, Term
+from layerkeep.protection.training_state import TrainingState
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.out_of_memory import raise_if_out_of_memory
-
-_WITH_PROBES = ("probes_used", "drift_factor", "measured_at", "measurements", "energy")
 
 
 class State(NamedTuple):
@@ -46,9 +46,10 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if isinstance(term, KroneckerTerm):
             parts |= {"left": term.basis.left, "right": term.basis.right}
         tensors |= {f"{kind}/{term.names[0]}": part for kind, part in parts.items() if part is not None}
-    for kind, running in progress.tensors.items():
+    for kind, running in progress.tensors().items():
         tensors |= {f"progress/{kind}/{name}": tensor for name, tensor in running.items()}
     document: dict[str, Any] = {
+        "format": FORMAT,
         "settings": settings.to_json(),
         "tasks": [asdict(task) for task in memory.tasks],
         "layers": [
@@ -60,38 +61,17 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "batchnorms": memory.batchnorms,
         "frozen": memory.frozen,
         "drift_factor": memory.drift_factor,
-        "progress": {
-            "steps": progress.steps,
-            "steps_since_pull": progress.steps_since_pull,
-            "strength": progress.strength,
-            "rates": progress.rates,
+        "concert_factor": memory.concert_factor,
+        "adapters": [_describe_adapter(term, tensors) for term in memory.adapters],
+        "probes": {
+            name: encode_probes(probes, f"probes/{number}", tensors)
+            for number, (name, probes) in enumerate(memory.probes.items())
         },
+        "holds_samples": bool(memory.probes),
+        "fingerprints": {name: found._asdict() for name, found in memory.fingerprints.items()},
+        "progress": progress.numbers(),
     }
-    document |= {"grown": grown} if grown else {}
-    if not (
-        memory.adapters
-        or memory.concert_factor
-        or memory.probes
-        or memory.fingerprints
-        or settings.distillation != DEFAULT_DISTILLATION
-        or settings.awaits_gradient
-        or progress.of_kind("remainder")
-        or progress.of_kind("curved")
-        or any(term["block"] and "rounded" in term["block"] for term in document["terms"])
-    ):
-        # What format 1 can hold is written as that, so that the release before can still read it.
-        del document["settings"]["distillation"], document["settings"]["awaits_gradient"]
-        return {"format": 1} | document, tensors
-    document["adapters"] = [_describe_adapter(term, tensors) for term in memory.adapters]
-    document["probes"] = {
-        name: encode_probes(probes, f"probes/{number}", tensors)
-        for number, (name, probes) in enumerate(memory.probes.items())
-    }
-    document["concert_factor"] = memory.concert_factor
-    document["fingerprints"] = {name: found._asdict() for name, found in memory.fingerprints.items()}
-    document["holds_samples"] = bool(memory.probes)
-    document["progress"] |= {key: getattr(progress, key) for key in _WITH_PROBES}
-    return {"format": 2} | document, tensors
+    return document | ({"grown": grown} if grown else {}), tensors
 
 
 def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> State:
@@ -107,17 +87,13 @@ def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: s
 
 
 def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> State:
-    counts, path_scores = document["progress"], {}
-    rates = {name: float(rate) for name, rate in counts["rates"].items()}
-    progress = TrainingState(
-        int(counts["steps"]), int(counts["steps_since_pull"]), float(counts["strength"]), rates
-    )
-    progress = replace(progress, **{key: counts[key] for key in _WITH_PROBES if key in counts})
+    running: dict[str, dict[str, Tensor]] = {}
+    path_scores = {}
     for key, tensor in tensors.items():
         section, _, name = key.partition("/")
         if section == "progress":
             kind, _, name = name.partition("/")
-            progress.of_kind(kind)[name] = tensor
+            running.setdefault(kind, {})[name] = tensor
         elif section == "path_score":
             path_scores[name] = tensor
     eigenvalues = document["relative_eigenvalues"]
@@ -145,6 +121,7 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
         },
     )
     grown = {name: tuple(map(int, shape)) for name, shape in document.get("grown", {}).items()}
+    progress = TrainingState.from_stored(document["progress"], running)
     return State(KeeperSettings.from_json(document["settings"]), memory, progress, grown)
 
 
@@ -152,7 +129,7 @@ def _check(memory: Memory, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() and not name.startswith("probes/"):
             raise ValueError(f"{name!r} has the type {tensor.dtype}")
-    if bool(memory.tasks) != bool(memory.terms or memory.adapters):
+    if bool(memory.tasks) != bool(memory.has_quadratic or memory.probes):
         raise ValueError("it has tasks without importances, or importances without tasks")
     placed = {name for layer in memory.layers for name in layer.parameters}
     for term in memory.terms:

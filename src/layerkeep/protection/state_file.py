@@ -19,7 +19,7 @@ from layerkeep.system.on_demand import present
 from layerkeep.system.sharding.shards import as_whole
 
 FORMAT = 2
-"""The newest that can be read."""
+"""The one that is written, and the newest that can be read."""
 
 DOCUMENT, _CHECKSUM = "layerkeep.document", "layerkeep.sha256"
 
@@ -77,10 +77,9 @@ def checksum_of(state: Mapping[str, Tensor]) -> bytes:
 
 
 def write_state(state: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
-    version = json.loads(bytes(_as_bytes(state[DOCUMENT])))["format"]
     try:
         with atomic_write(Path(path)) as temporary:
-            save_file(state, temporary, metadata={"format": "pt", "layerkeep.format": str(version)})
+            save_file(state, temporary, metadata={"format": "pt", "layerkeep.format": str(FORMAT)})
     except (OSError, SafetensorError) as error:
         raise LayerkeepError(
             f"The state could not be written to {path}: {error}. Any earlier file there is intact. "

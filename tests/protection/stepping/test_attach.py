@@ -6,7 +6,7 @@ from keeper_oracles import trainable
 from torch import nn
 
 import layerkeep as lk
-from layerkeep.protection.stepping import pull
+from layerkeep.protection.stepping.pulls import blocks
 
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.05),
@@ -23,7 +23,7 @@ OPTIMIZERS = {
 @pytest.fixture(autouse=True)
 def _wait_between_pulls(monkeypatch):
     """As in a model of real size."""
-    monkeypatch.setattr(pull, "_FEWEST_WEIGHTS_TO_WAIT", 0)
+    monkeypatch.setattr(blocks, "_FEWEST_WEIGHTS_TO_WAIT", 0)
 
 
 class Quadratic:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layerkeep.protection.placement import Placement
-from layerkeep.protection.stepping.diagonal_pull import DiagonalPull
-from layerkeep.protection.stepping.step_sizes import StepSize
+from layerkeep.protection.stepping.pulls.diagonal import DiagonalPull
+from layerkeep.protection.stepping.pulls.step_sizes import StepSize
 from layerkeep.protection.terms import DiagonalTerm
 
 

@@ -12,10 +12,11 @@ from layerkeep.curvature.fisher.diagonal import mean_gradient_powers
 from layerkeep.curvature.gradients.sample_gradients import Signal
 from layerkeep.layers import Layer
 from layerkeep.protection.adapter_terms import AdapterTerm
-from layerkeep.protection.memory import ConsolidatedTask, Memory, TrainingState
+from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.path_integrals import StepRecorder
 from layerkeep.protection.placement import Placement
 from layerkeep.protection.terms import DiagonalTerm, Term, snapshot
+from layerkeep.protection.training_state import PathState
 
 
 @dataclass
@@ -29,7 +30,7 @@ class FinishedTask:
     parameters: Mapping[str, Tensor]
     layers: Sequence[Layer]
     earlier: Memory
-    training: TrainingState
+    paths: PathState
     decay: float
     own_anchors: bool
     placement: Placement

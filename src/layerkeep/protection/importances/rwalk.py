@@ -15,13 +15,16 @@ _DAMPING = 1e-8
 
 def _record(steps: ParameterSteps) -> None:
     squares, back = torch._foreach_mul(steps.gradients, steps.gradients), steps.way_back()
-    torch._foreach_lerp_(fishers := steps.running("fisher", squares, torch.clone), squares, _NEWEST_SHARE)
+    fishers = steps.running(steps.sums.fisher, squares, torch.clone)
+    torch._foreach_lerp_(fishers, squares, _NEWEST_SHARE)
     distances = torch._foreach_mul(back, back)
     torch._foreach_mul_(distances, fishers)
     torch._foreach_mul_(distances, 0.5)
     torch._foreach_add_(distances, _DAMPING)
     torch._foreach_mul_(steps.gradients, back)
-    torch._foreach_addcdiv_(steps.running("path", back, torch.zeros_like), steps.gradients, distances)
+    torch._foreach_addcdiv_(
+        steps.running(steps.sums.path, back, torch.zeros_like), steps.gradients, distances
+    )
 
 
 @importance(
@@ -33,13 +36,13 @@ def _record(steps: ParameterSteps) -> None:
     allows_own_anchors=False,
 )
 def riemannian_walk(finished: FinishedTask) -> list[Term]:
-    paths = finished_sums(finished.training, "path", finished.parameters)
+    paths = finished_sums(finished.paths.path, finished.parameters)
     scores = _normalised({name: path.clamp(min=0) for name, path in paths.items()})
     earlier = finished.earlier.path_scores
     for name in scores.keys() & earlier.keys():
         scores[name] = (scores[name] + grown(earlier[name], scores[name].clone())) / 2
     finished.path_scores = scores
-    fishers = _normalised(finished_sums(finished.training, "fisher", finished.parameters))
+    fishers = _normalised(finished_sums(finished.paths.fisher, finished.parameters))
     return finished.diagonal_terms({name: fishers[name] + score for name, score in scores.items()})
 
 

@@ -10,17 +10,17 @@ _DAMPING = 0.1
 
 
 def _record(steps: ParameterSteps) -> None:
-    steps.running("start", steps.before, torch.clone)
+    steps.running(steps.sums.start, steps.before, torch.clone)
     torch._foreach_addcmul_(
-        steps.running("path", steps.before, torch.zeros_like), steps.gradients, steps.way_back()
+        steps.running(steps.sums.path, steps.before, torch.zeros_like), steps.gradients, steps.way_back()
     )
 
 
 @importance("si", default_strength=1.0, needs_data=False, record_step=_record)
 def synaptic_intelligence(finished: FinishedTask) -> list[Term]:
     values = {}
-    for name, path in finished_sums(finished.training, "path", finished.parameters).items():
-        start = finished.training.of_kind("start")[name].to(path)
+    for name, path in finished_sums(finished.paths.path, finished.parameters).items():
+        start = finished.paths.start[name].to(path)
         moved = corner(finished.parameters[name].detach(), start.shape) - start
         values[name] = path.clamp(min=0) / (grown(moved, torch.zeros_like(path)).square() + _DAMPING)
     return finished.diagonal_terms(values)

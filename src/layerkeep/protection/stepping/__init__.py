@@ -1,1 +1,1 @@
-"""What happens at `optimizer.step()` while a Keeper is attached."""
+"""What happens at `optimizer.step()`. `hooks` calls `step`, whose stages use `distillation` and `pulls/`."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from layerkeep.layers.adapters import is_readable
 from layerkeep.protection.fingerprints import Fingerprint
 from layerkeep.protection.protector import Protector
-from layerkeep.protection.stepping.step_hooks import held_ids, is_hooked, is_stepping
+from layerkeep.protection.stepping.hooks import held_ids, is_hooked, is_stepping
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import quoted_listing
 
@@ -31,7 +31,7 @@ class UnprotectedSteps:
         """Count from the present weights, or from those that the next step finds."""
         self._steps_at_last_start = self._steps
         protected = {} if trust_weights else self._protected()
-        for name in self._protector.training.rates:  # the update that is due will move these
+        for name in self._protector.training.pulls.rates:  # the update that is due will move these
             protected.pop(name, None)
         self._start = [
             (name, value, Fingerprint.of(value))

@@ -16,9 +16,9 @@ from layerkeep.curvature.fisher.eigenbasis import has_rest
 from layerkeep.curvature.fisher.factors import Spectrum
 from layerkeep.layers.adapters import LoraPair
 from layerkeep.protection.adapter_terms import AdapterTerm, FactorNames, LowRank
-from layerkeep.protection.memory import TrainingState
-from layerkeep.protection.stepping.step_context import StepContext
+from layerkeep.protection.stepping.pulls.context import PullContext
 from layerkeep.protection.terms import snapshot
+from layerkeep.protection.training_state import PullState
 from layerkeep.system.batched import groups, per_member, stacked
 from layerkeep.system.devices import is_host
 from layerkeep.system.on_demand import fetched
@@ -50,8 +50,9 @@ class _Side(NamedTuple):
 
 
 class AdapterPull:
-    def __init__(self, terms: Sequence[AdapterTerm], weights: Sequence[float], step: StepContext) -> None:
-        self._step, self._solutions = step, step.training.of_kind("solution")
+    def __init__(self, terms: Sequence[AdapterTerm], weights: Sequence[float], step: PullContext) -> None:
+        self._step, self._solutions = step, step.state.solution
+        self._tried: dict[float, dict[str, Tensor]] = {}
         members = []
         for term, weight in zip(terms, weights, strict=False):
             pairs: list[LoraPair] = term.pairs(step.weights)
@@ -85,13 +86,15 @@ class AdapterPull:
             for side, pulled in ((up, pulled_up), (down, pulled_down.mT)):
                 if side.inertia is not None:
                     solution |= zip(side.names, pulled, strict=True)
+        self._tried = {strength: solution}
         return solution
 
-    def write(self, solution: Mapping[str, Tensor]) -> None:
-        if solution:
+    def apply(self, strength: float) -> None:
+        if solution := self._tried.get(strength) or self.solve(strength):
             pulled = list(solution.values())
             torch._foreach_copy_([self._step.weights[name] for name in solution], pulled)
-            torch._foreach_copy_([self._step.running("solution", *each) for each in solution.items()], pulled)
+            kept = [self._step.running(self._solutions, *each) for each in solution.items()]
+            torch._foreach_copy_(kept, pulled)
 
     def _kind(self, member: _Member) -> Hashable:
         up, down, _ = member.names
@@ -109,7 +112,7 @@ class AdapterPull:
         names = [member.names.up if is_up else member.names.down for member in members]
         weights = [step.weights[name] for name in names]
         lasts = [
-            step.running("solution", name, value) if name in self._solutions else value
+            step.running(self._solutions, name, value) if name in self._solutions else value
             for name, value in zip(names, weights, strict=True)
         ]
         free, inertia = together(weights), None
@@ -125,14 +128,11 @@ class AdapterPull:
         return _Side(names, spectrum, -targets if is_up else targets, free, last, inertia)
 
 
-def start_from_here(
-    terms: Sequence[AdapterTerm], parameters: Mapping[str, Tensor], training: TrainingState
-) -> None:
+def start_from_here(terms: Sequence[AdapterTerm], parameters: Mapping[str, Tensor], state: PullState) -> None:
     """Before a step, for factors with no last solution. From after it, the way back is too long."""
-    solutions = training.of_kind("solution")
     for name in (name for term in terms for up, down, _ in term.factors for name in (up, down)):
-        if name not in solutions:
-            solutions[name] = snapshot(parameters[name])
+        if name not in state.solution:
+            state.solution[name] = snapshot(parameters[name])
 
 
 def _pulled(side: _Side, partner: _Side, held: Tensor, pull: Tensor, scale: Tensor) -> Tensor:

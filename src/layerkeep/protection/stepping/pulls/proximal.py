@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerkeep.protection.stepping.bundles import Bundle
+from layerkeep.protection.stepping.pulls.bundles import Bundle
 from layerkeep.system.batched import per_member
 
 LARGEST_PULL = 1e30

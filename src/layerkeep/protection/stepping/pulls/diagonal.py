@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from layerkeep.protection.stepping.proximal import LARGEST_PULL
-from layerkeep.protection.stepping.step_sizes import StepSize
-from layerkeep.protection.terms import DiagonalTerm, corner
+from layerkeep.protection.stepping.pulls.context import PullContext
+from layerkeep.protection.stepping.pulls.proximal import LARGEST_PULL
+from layerkeep.protection.stepping.pulls.step_sizes import StepSize
+from layerkeep.protection.terms import DiagonalTerm, Term, corner
 from layerkeep.system.batched import columns, room
 from layerkeep.system.devices import is_host
 from layerkeep.system.on_demand import present
@@ -27,6 +28,20 @@ class DiagonalPull:
     def __init__(self) -> None:
         self._last: dict[str, tuple[Tensor, float, Tensor | None]] = {}
         """By name: the values, the pull, and the shares if that pull has come twice."""
+
+    def pull(
+        self, terms: Sequence[Term], weights: Sequence[float], strength: float, step: PullContext
+    ) -> list[Term]:
+        """Pull those of the terms that are diagonal and not waiting already, and return the others."""
+        pulls, others = [], []
+        # Backwards, since the weights that the optimizer wrote last may still be in the cache.
+        for term, weight in zip(reversed(terms), reversed(weights), strict=True):
+            if not isinstance(term, DiagonalTerm) or term.names[0] in step.state.rates:
+                others.append(term)
+            elif size := step.sizes.get(term.names[0]):
+                pulls.append((term.parts(step.weights)[0], term, strength * weight, size))
+        self.pull_(pulls)
+        return others[::-1]
 
     def pull_(self, pulls: Iterable[tuple[Tensor, DiagonalTerm, float, StepSize]]) -> None:
         """Each is the weights, their term, its strength and their step size."""

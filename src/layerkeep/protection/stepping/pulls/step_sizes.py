@@ -53,7 +53,8 @@ class StepSizes:
         sizes = {}
         for group in self._optimizer.param_groups:
             rate = float(group["lr"])
-            for parameter in group["params"] if rate else ():
+            # A pull that is due needs the moments, also where a scheduler has since set the rate to 0.
+            for parameter in group["params"] if rate or not has_stepped else ():
                 state = self._optimizer.state.get(parameter, {})
                 if parameter.requires_grad and (size := self._size(rate, group, state)):
                     sizes[id(parameter)] = size

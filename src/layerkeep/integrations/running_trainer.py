@@ -1,0 +1,76 @@
+"""What a callback needs of Hugging Face's Trainer and is not given. All that relies on its insides is here.
+
+A callback gets neither the trainer nor the folder that a run resumes from. No event comes before an
+evaluation. `on_save` comes only after a checkpoint's upload and the deletion of older ones, and never on
+SIGTERM. `ExportableState` comes in time, but only on one rank, and a resume may then build the callback anew.
+tests/integrations/test_running_trainer.py fails when Transformers changes what is assumed here.
+"""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from layerkeep import LayerkeepError
+
+
+class RunningTrainer:
+    """The Trainer whose `train()` has called the present callback."""
+
+    def __init__(self) -> None:
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if "resume_from_checkpoint" in frame.f_locals and isinstance(frame.f_locals.get("self"), Trainer):
+                break
+        else:
+            raise LayerkeepError(
+                "KeeperCallback was not called by Trainer.train(). In any other loop, use keeper.attach()."
+            )
+        self.trainer: Trainer = frame.f_locals["self"]
+        folder = frame.f_locals["resume_from_checkpoint"]
+        self.resumed_folder = Path(folder) if folder else None
+        """It may lie outside `output_dir`."""
+
+    def call_first(self, callback: TrainerCallback) -> None:
+        """The callbacks that report to TensorBoard and the like come first, and would miss what it logs."""
+        handler = self.trainer.callback_handler
+        handler.callbacks = [callback, *(other for other in handler.callbacks if other is not callback)]
+
+    def before_evaluation(self, action: Callable[[], None]) -> None:
+        self._precede("evaluate", lambda *_, **__: action())
+
+    def before_checkpoint(self, action: Callable[[Path], None]) -> None:
+        """On every rank, with the checkpoint's folder, before anything is written to it."""
+
+        def if_checkpoint(output_dir: str | None = None, *_: Any, **__: Any) -> None:
+            if Path(output_dir or "").name == f"{PREFIX_CHECKPOINT_DIR}-{self.trainer.state.global_step}":
+                action(Path(output_dir or ""))
+
+        self._precede("save_model", if_checkpoint)
+
+    def release(self) -> None:
+        for name in ("evaluate", "save_model"):
+            self._restore(name)
+
+    def _precede(self, name: str, action: Callable[..., None]) -> None:
+        self._restore(name)  # a run that failed has left its own
+        vars(self.trainer)[name] = _Preceded(getattr(self.trainer, name), action, name in vars(self.trainer))
+
+    def _restore(self, name: str) -> None:
+        own = vars(self.trainer)
+        if isinstance(preceded := own.get(name), _Preceded):
+            del own[name]
+            if preceded.was_own:
+                own[name] = preceded.method
+
+
+class _Preceded:
+    def __init__(self, method: Callable[..., Any], action: Callable[..., None], was_own: bool) -> None:
+        self.method, self._action, self.was_own = method, action, was_own
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._action(*arguments, **options)
+        return self.method(*arguments, **options)

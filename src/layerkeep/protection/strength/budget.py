@@ -1,0 +1,69 @@
+"""A strength that adapts, so that the drift stays within a budget."""
+
+from collections.abc import Callable
+
+from layerkeep.protection.forecast import energy_by_layer, forecast_drift
+from layerkeep.protection.strength.rule import StrengthRule
+from layerkeep.system.distributed import Ranks
+
+# Held at a limit, training seeks out what the quadratic underrates, so the limit keeps a margin.
+_LIMIT = 0.7
+_MEASURED_LIMIT = 0.9
+_AIM = 0.9  # of the limit
+_FASTEST_RETURN = 0.9  # of the drift after the last update
+_WEAKEST = 1e-3
+_STRONGEST = 1e12
+_STEPS_BETWEEN_MEASUREMENTS = 4
+_PROBES_A_MEASUREMENT = 8
+_NEWEST_SHARE = 0.4
+
+
+class Budget(StrengthRule):
+    """The strength starts at 0 and sinks back to 0 while there is room, so a loose budget changes nothing."""
+
+    is_searched = True
+
+    def before_step(self, gradient_norm: Callable[[], float]) -> None:
+        self._protector.warn_of_unseen_drift()
+
+    def search(self, energy_at: Callable[[float], float]) -> float:
+        """About the least strength that meets the budget."""
+        protector = self._protector
+        training, state, budget = protector.training, protector.training.budget, protector.settings.budget
+        assert budget is not None
+        factor = state.drift_factor or protector.memory.drift_factor
+        limit = aim = (_LIMIT if state.drift_factor is None else _MEASURED_LIMIT) * budget
+        is_gradual = bool(protector.memory.probes or protector.memory.adapters)
+        if is_gradual:
+            # A measurement may show an excess that one update cannot undo, at whatever strength.
+            limit = max(limit, _FASTEST_RETURN * factor * state.energy)
+        strength, growth = training.strength, 1.5
+        while factor * (energy := energy_at(strength)) > limit and strength < _STRONGEST:
+            strength, growth = max(strength * growth, _WEAKEST), min(growth * 1.2, 4.0)
+
+        # Sinking back from the strongest would take dozens of steps, in which nothing is learned.
+        following = max(4 * training.strength, 1.0) if is_gradual and strength >= _STRONGEST else strength
+        following *= min(max(factor * energy / (_AIM * aim), 0.5), 1.1)
+        training.strength = min(following, _STRONGEST) if following >= _WEAKEST else 0.0
+        state.energy = energy
+        if factor * energy > max(budget, limit):
+            protector.binding.warn_once(
+                "The budget cannot be met: the drift is in layers that the schedule weighs 0 or that "
+                "this optimizer does not hold. Protect those layers, or raise the budget."
+            )
+        return strength
+
+    def after_update(self, ranks: Ranks) -> None:
+        """Every few steps, set the quadratic against the drift on a few probes, which come in turns."""
+        protector = self._protector
+        steps, state = protector.training.steps, protector.training.budget
+        if not protector.memory.probes or steps > _STEPS_BETWEEN_MEASUREMENTS > steps - state.measured_at:
+            return
+        first = state.measurements * _PROBES_A_MEASUREMENT
+        # Every rank must arrive at the same strength, also where its arithmetic is not repeatable.
+        drift = ranks.total(forecast_drift(protector, _PROBES_A_MEASUREMENT, first).total) / ranks.size
+        energy = sum(energy_by_layer(protector.memory, protector.parameters()).values())
+        state.measured_at, state.measurements = steps, state.measurements + 1
+        if drift > 0 and energy > 0:
+            last = state.drift_factor or drift / energy
+            state.drift_factor = last + _NEWEST_SHARE * (drift / energy - last)
