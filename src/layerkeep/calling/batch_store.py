@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerkeep.calling.batches import Batch, map_leaves
+from layerkeep.system.errors import explaining
 
 MEMORY_BYTES = 64 * 2**20
 
@@ -41,11 +42,14 @@ class BatchStore:
         if self._held_bytes + part.nbytes <= MEMORY_BYTES:
             self._held_bytes += part.nbytes
             return part
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the store)
-            weakref.finalize(self, self._file.close)
-        offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        remedy = "Free some space there, or set TMPDIR to another folder."
+        with explaining((OSError,), f"Could not write a temporary file in {tempfile.gettempdir()}", remedy):
+            if self._file is None:
+                self._file = file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the store)
+                weakref.finalize(self, file.raw.close)  # past the buffer, or a full disk would fail again
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._file.flush()
         return _OnDisk(offset, part.shape, part.dtype)
 
     def _get(self, part: Any) -> Any:

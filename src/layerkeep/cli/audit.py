@@ -32,7 +32,7 @@ def audit(
     weights: BaseWeights = None,
     input_column: InputColumn = None,
     label_column: LabelColumn = None,
-    max_length: MaxLength = 512,
+    max_length: MaxLength = None,
     likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
@@ -44,7 +44,7 @@ def audit(
     from layerkeep.kinds.kind import NEEDS_OLD_INPUTS
     from layerkeep.models import checkpoint_data, checkpoints
     from layerkeep.reports import writing
-    from layerkeep.reports.audit_page import audit_page
+    from layerkeep.reports.audit_page import audit_page, thumbnail
     from layerkeep.system.devices import choose_device
 
     if max_drift is not None:
@@ -56,13 +56,11 @@ def audit(
         kind = checkpoints.kind_of_tuning(base, tuned)
         if old is None and not kind.reads_rows:
             raise LayerkeepError(NEEDS_OLD_INPUTS)
-        data = (
-            None
-            if old is None
-            else checkpoint_data.read_data(old, kind, data_dir, input_column, label_column)
-        )
+        names = [] if old is None else [old]
+        read = checkpoint_data.read_data(names, kind, data_dir, input_column, label_column, wants_labels=True)
+        data = read[0] if read else None
         examples = data if isinstance(data, Examples) else None
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, examples, place, weights)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, data, place, weights)
         labels = (
             checkpoint_data.labels_for(before, examples, class_names(before.model), max_length)
             if examples
@@ -85,7 +83,7 @@ def audit(
         name = examples.read if examples.kind == "text" else examples.place
         found = replace(found, changes=[replace(each, input=name(each.index)) for each in found.changes])
         if html and examples.kind == "image":
-            images = {each.index: examples.read(each.index) for each in found.changes}
+            images = {each.index: thumbnail(examples.read(each.index)) for each in found.changes}
     has_passed = max_drift is None or found.drift <= max_drift
     failure = (
         [] if has_passed else [f"The drift of {found.drift:.3g} nats is above the limit of {max_drift:g}."]

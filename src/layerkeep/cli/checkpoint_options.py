@@ -22,6 +22,8 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder fo
 BaseWeights = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Load this safetensors file into BASE.")
 ]
-MaxLength = Annotated[int, typer.Option(min=2, help="Cut texts to this many tokens.")]
+MaxLength = Annotated[
+    int | None, typer.Option(min=2, help="Cut texts to this many tokens. Default: the model's limit.")
+]
 Likelihood = Annotated[str | None, typer.Option(metavar="NAME", help="Where it cannot be inferred.")]
 Seed = Annotated[int, typer.Option(min=0, help="Fixes the samples and any text that is written.")]

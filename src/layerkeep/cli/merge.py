@@ -40,13 +40,12 @@ def merge(
     seed: Seed = 0,
     weights: BaseWeights = None,
     input_column: InputColumn = None,
-    max_length: MaxLength = 512,
+    max_length: MaxLength = None,
     data_dir: DataDir = None,
     device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Join several fine-tunings of one base into one model."""
-    from layerkeep.data.examples import Examples
     from layerkeep.kinds.classifier import class_names
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
     from layerkeep.system.devices import choose_device
@@ -60,12 +59,9 @@ def merge(
     place = choose_device(device)
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned[0])
-        read = [checkpoint_data.read_data(source, kind, data_dir, input_column) for source in data]
-        if len({each.kind for each in read if isinstance(each, Examples)}) > 1:
-            raise LayerkeepError("The data is of several kinds, such as images and texts. Give one kind.")
-        examples = read[0] if isinstance(read[0], Examples) else None
+        read = checkpoint_data.read_data(data, kind, data_dir, input_column)
         start, tunings = checkpoints.open_checkpoints(
-            base, tuned, kind, examples, place, weights, needs_head=False
+            base, tuned, kind, read[0], place, weights, needs_head=False
         )
         checkpoints.require_one_vocabulary(tunings)
         pairs = [

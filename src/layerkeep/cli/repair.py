@@ -9,7 +9,6 @@ from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxL
 from layerkeep.cli.notices import only_results_on_stdout, stderr
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag
 from layerkeep.cli.output import print_json, print_line, stdout
-from layerkeep.system.errors import LayerkeepError
 
 
 def repair(
@@ -28,14 +27,13 @@ def repair(
     seed: Seed = 0,
     weights: BaseWeights = None,
     input_column: InputColumn = None,
-    max_length: MaxLength = 512,
+    max_length: MaxLength = None,
     likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Take back what a fine-tuning broke, and keep what it learned."""
-    from layerkeep.data.examples import Examples
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
     from layerkeep.system.devices import choose_device
 
@@ -43,21 +41,16 @@ def repair(
     place, fronts = choose_device(device), []  # type: ignore[var-annotated]
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned)
-        new_data = checkpoint_data.read_data(new, kind, data_dir, input_column)
-        old_data = None if old is None else checkpoint_data.read_data(old, kind, data_dir, input_column)
-        examples = new_data if isinstance(new_data, Examples) else None
-        if examples and isinstance(old_data, Examples) and old_data.kind != examples.kind:
-            raise LayerkeepError(
-                f"{new} holds {examples.kind} data, and {old} {old_data.kind} data. Give one kind."
-            )
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, examples, place, weights)
+        names = [new] if old is None else [new, old]
+        new_data, *old_data = checkpoint_data.read_data(names, kind, data_dir, input_column)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, new_data, place, weights)
         options: dict[str, Any] = {"budget": budget, "strength": strength, "steps": steps, "samples": samples}
         with stderr.status("Repairing"):
             repaired = lk.repair(
                 before.model,
                 after.model,
                 new=checkpoint_data.batches_for(after, new_data, max_length),
-                old=None if old_data is None else checkpoint_data.batches_for(before, old_data, max_length),
+                old=checkpoint_data.batches_for(before, old_data[0], max_length) if old_data else None,
                 tokenizer=before.processor,
                 seed=seed,
                 likelihood=likelihood,

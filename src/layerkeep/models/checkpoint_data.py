@@ -1,9 +1,9 @@
 """A user's data as the batches that a checkpoint takes."""
 
 import copy
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,51 +11,83 @@ import torch
 from torch import Tensor
 
 from layerkeep.calling.prediction import output_tensor
+from layerkeep.data.datasets.catalog import DATASET_NAMES
 from layerkeep.data.examples import Examples
 from layerkeep.data.readers import folders
+from layerkeep.data.readers.columns import Columns
 from layerkeep.data.readers.language_rows import LanguageRow, read_language_rows
 from layerkeep.data.readers.listing import images_under
-from layerkeep.data.readers.sources import local_path, read_examples
+from layerkeep.data.readers.sources import local_path, read_examples, read_training_split
 from layerkeep.data.readers.unlabelled import read_inputs
+from layerkeep.kinds import kind_of
 from layerkeep.kinds.kind import Kind
 from layerkeep.models import sources
 from layerkeep.models.checkpoints import Checkpoint
-from layerkeep.models.language_batches import language_batches
-from layerkeep.system.errors import LayerkeepWarning
+from layerkeep.models.language_batches import in_trained_form, language_batches
+from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.user_text import listing
 
 Data: TypeAlias = Examples | list[LanguageRow]
 
 
+class _InputsAlone(Columns):
+    """Whatever is wrong with a table's labels, they are not read."""
+
+    def choose(self, names: Sequence[str], source: str) -> tuple[int, None]:
+        try:
+            return super().choose(names, source)[0], None
+        except LayerkeepError:  # with a kind, two columns of labels are no obstacle
+            return Columns(self.input, kind="text").choose(names, source)[0], None
+
+
 def read_data(
-    source: str,
+    names: Sequence[str],
     kind: Kind,
     data_dir: Path | None,
     input_column: str | None,
     label_column: str | None = None,
-) -> Data:
+    wants_labels: bool = False,
+) -> list[Data]:
     """Labels are optional, so loose images and lines of text will do too."""
     if kind.reads_rows:
-        return read_language_rows(source, input_column)
+        if label_column:
+            raise LayerkeepError(f"A {kind.name}'s data has no labels. Leave out --label-column.")
+        return [read_language_rows(source, input_column) for source in names]
+    found = [_examples(source, data_dir, input_column, label_column, wants_labels) for source in names]
+    for source, examples in zip(names, found, strict=True):
+        if examples.kind != found[0].kind:
+            raise LayerkeepError(
+                f"{names[0]} holds {found[0].kind} data, and {source} {examples.kind} data. Give one kind."
+            )
+    return list(found)
+
+
+def _examples(
+    source: str, data_dir: Path | None, input_column: str | None, label_column: str | None, wants_labels: bool
+) -> Examples:
     path = local_path(source)
     if path.is_file() and path.suffix.lower() == ".txt" and not label_column:
         return read_inputs(source, "text", input_column)
     is_flat = path.is_dir() and not folders.image_subfolders(path) and not folders.tables_in(path)
     if is_flat and any(images_under(path)):
         return read_inputs(source, "image")
-    return read_examples(source, data_dir, input_column, label_column)
+    if wants_labels or source in DATASET_NAMES:
+        return read_examples(source, data_dir, input_column, label_column)
+    return read_training_split(source, _InputsAlone(input_column))
 
 
 def batches_for(
-    checkpoint: Checkpoint, data: Data, max_length: int, labels: Tensor | None = None
+    checkpoint: Checkpoint, data: Data, max_length: int | None, labels: Tensor | None = None
 ) -> Iterable[Any]:
     if isinstance(data, Examples):
         return replace(_with_data(checkpoint, data, max_length), labels=labels).batches()
-    return language_batches(data, checkpoint.processor, _longest(checkpoint, max_length))
+    longest = _longest(checkpoint, max_length)
+    rows = in_trained_form(data, checkpoint.model, checkpoint.processor, longest)
+    return language_batches(rows, checkpoint.processor, longest, _cut_warning(longest, max_length))
 
 
 def labels_for(
-    base: Checkpoint, examples: Examples, classes: Sequence[str] | None, max_length: int
+    base: Checkpoint, examples: Examples, classes: Sequence[str] | None, max_length: int | None
 ) -> Tensor | None:
     """The labels as the base numbers its outputs, or None where that cannot be known."""
     if examples.classes is None or examples.label_problem:
@@ -68,33 +100,50 @@ def labels_for(
     elif not classes and examples.classes == outputs and not set(names) <= numbers.keys():
         return examples.labels  # in the order of the data's classes, as training on such data numbers them
     if unknown := sorted(set(names) - numbers.keys()):
-        warnings.warn(
+        warn(
             f"The data's classes {listing(unknown)} are not among the base's, so there is no accuracy. "
-            "Name the classes as the model does, or by the numbers of its outputs.",
-            LayerkeepWarning,
-            stacklevel=2,
+            "Name the classes as the model does, or by the numbers of its outputs."
         )
         return None
     return torch.tensor([numbers[name] for name in names])
 
 
-def _with_data(checkpoint: Checkpoint, examples: Examples, max_length: int) -> sources.ModelWithData:
-    return sources.ModelWithData(
-        checkpoint.model, examples.count, _inputs(checkpoint, examples, max_length), None
+def _with_data(checkpoint: Checkpoint, examples: Examples, max_length: int | None) -> sources.ModelWithData:
+    inputs = _inputs(checkpoint, examples, max_length)
+    return sources.ModelWithData(checkpoint.model, examples.count, inputs, None)
+
+
+def _longest(checkpoint: Checkpoint, max_length: int | None) -> int | None:
+    """The most tokens that the model takes, or that the user allows. None if neither has a limit."""
+    positions = getattr(checkpoint.model.config.get_text_config(), "max_position_embeddings", None)
+    # An encoder may reserve positions, which its tokenizer knows. A language model's often states too few.
+    is_trusted = not kind_of(checkpoint.model).writes_text
+    stated = getattr(checkpoint.processor, "model_max_length", None) if is_trusted else None
+    return min(
+        (limit for limit in (positions, stated, max_length) if limit and 0 < limit < 1e9), default=None
     )
 
 
-def _longest(checkpoint: Checkpoint, max_length: int) -> int:
-    positions = getattr(checkpoint.model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return min(max_length, positions) if positions > 0 else max_length
+def _cut_warning(longest: int | None, max_length: int | None) -> Callable[[], None]:
+    """It is given once, however often it is called."""
+    cause = "--max-length says" if longest == max_length else "the model takes no more"
+    return cache(lambda: warn(f"Some texts are cut to their first {longest} tokens, as {cause}."))
 
 
-def _inputs(checkpoint: Checkpoint, examples: Examples, max_length: int) -> sources.Inputs:
+def _inputs(checkpoint: Checkpoint, examples: Examples, max_length: int | None) -> sources.Inputs:
     if checkpoint.library == "transformers":
-        # A copy, since this sets its padding and the original is saved.
-        return sources.transformers_inputs(
-            copy.deepcopy(checkpoint.processor), examples, _longest(checkpoint, max_length)
-        )
+        processor = copy.deepcopy(checkpoint.processor)  # its padding gets set, and the original is saved
+        longest = _longest(checkpoint, max_length) if examples.kind == "text" else None
+        inputs = sources.transformers_inputs(processor, examples, longest)
+        on_cut = _cut_warning(longest, max_length)
+
+        def noting_cuts(indices: list[int]) -> Any:
+            rows = processor([examples.read(index) for index in indices], verbose=False)["input_ids"]
+            if max(map(len, rows)) > longest:  # type: ignore[operator]
+                on_cut()
+            return inputs(indices)
+
+        return noting_cuts if longest else inputs
     if checkpoint.library == "timm":
         return sources.timm_inputs(checkpoint.model, examples)
     if checkpoint.library == "layerkeep":

@@ -11,17 +11,14 @@ from safetensors.torch import save_model
 from layerkeep.apps.classifier.export import weights as export
 from layerkeep.models import loading
 from layerkeep.models.checkpoints import Checkpoint
+from layerkeep.models.new_folder import new_folder, require_empty
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
-from layerkeep.system.user_text import listing
 
 
 def require_free(out: Path, inputs: Iterable[str]) -> None:
     """Before the work, which may take long."""
-    if os.path.lexists(out) and not out.is_dir():
-        raise LayerkeepError(f"{out} exists and is not a folder. Give --out a new or empty folder.")
-    if out.is_dir() and (found := sorted(entry.name for entry in out.iterdir())):
-        raise LayerkeepError(f"{out} holds other files: {listing(found)}. Give --out a new or empty folder.")
+    require_empty(out)
     for source in inputs:
         if Path(source).is_dir() and out.resolve().is_relative_to(Path(source).resolve()):
             raise LayerkeepError(
@@ -39,7 +36,7 @@ def write_checkpoint(model: Any, like: Checkpoint, out: Path) -> None:
     if like.library == "layerkeep" and not is_adapter:
         export.export_classifier(model, out)
         return
-    with export.new_folder(out) as folder:
+    with new_folder(out) as folder:
         if is_adapter:
             model.save_pretrained(folder, save_embedding_layers=like.adapter_has_embeddings)
         elif like.library == "transformers":

@@ -68,15 +68,16 @@ def open_checkpoints(
     base: str,
     tunings: list[str],
     kind: Kind,
-    examples: Examples | None,
+    data: object,
     device: torch.device,
     weights: Path | None = None,
     needs_head: bool = True,
 ) -> tuple[Checkpoint, list[Checkpoint]]:
-    """`examples` is None for a language model. `weights` replace the base's own.
+    """`data` tells whether a classifier takes texts or images. `weights` replace the base's own.
 
     Old data is for the base's tokenizer, since the base cannot read tokens that were added later.
     """
+    examples = data if isinstance(data, Examples) else None
     for source in tunings:
         _refuse_pickle(source)
     stored = base if _needs_base(tunings[0]) else tunings[0]

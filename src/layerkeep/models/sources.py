@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
 from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.apps.classifier.network.trained import listed_names
+from layerkeep.calling.batches import join
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.precision import full_precision
 from layerkeep.data.examples import Examples
@@ -232,20 +233,17 @@ def _from_transformers(source: str, examples: Examples, pretrained: bool, max_le
     return ModelWithData(model, examples.count, inputs, labels)
 
 
-def transformers_inputs(processor: Any, examples: Examples, max_length: int) -> Inputs:
+def transformers_inputs(processor: Any, examples: Examples, max_length: int | None) -> Inputs:
     if examples.kind == "array":
         return _stacked(examples.read)
-    options: dict[str, Any] = {}
-    if examples.kind == "text":
-        processor.pad_token = processor.pad_token or processor.eos_token
-        processor.padding_side = "right"
-        longest = min(max_length, processor.model_max_length)
-        options = {"padding": True, "truncation": True, "max_length": longest}
-
-    def inputs(indices: list[int]) -> Any:
-        return processor([examples.read(index) for index in indices], return_tensors="pt", **options)
-
-    return inputs
+    if examples.kind == "image":
+        # One at a time, so that only one photo is held at its full size.
+        return lambda indices: join([processor([examples.read(at)], return_tensors="pt") for at in indices])
+    processor.pad_token = processor.pad_token or processor.eos_token
+    processor.padding_side = "right"
+    longest = max_length and min(max_length, processor.model_max_length)
+    options = {"padding": True, "truncation": bool(longest), "max_length": longest, "return_tensors": "pt"}
+    return lambda indices: processor([examples.read(index) for index in indices], **options)
 
 
 def _stacked(prepare: Callable[[int], Tensor]) -> Callable[[list[int]], Tensor]:

@@ -18,6 +18,13 @@ _DRIFT_NOTE = (
     "Drift is the KL divergence from the base's predictions to the tuned model's, in nats a sample or token."
 )
 _IMAGES_A_ROW = 5
+_THUMBNAIL = (320, 320)
+
+
+def thumbnail(image: Image) -> Image:
+    """As large as the page draws it, since a photo at its full size takes seconds to draw."""
+    image.thumbnail(_THUMBNAIL)
+    return image
 
 
 def audit_page(audit: Audit, title: str, warnings: list[str], images: Mapping[int, Image]) -> Page:

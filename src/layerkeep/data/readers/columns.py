@@ -39,6 +39,8 @@ class Columns:
     kind: Literal["image", "text"] | None = None
     label_separator: str | None = None
     keeps_others: bool = False
+    keeps_spaces: bool = False
+    """Whether the spaces after a separator belong to the cell, as a language model's tokens do."""
 
     def recognised(self, cells: Sequence[str]) -> int:
         """How many of the two columns a row would name, were it the header."""

@@ -23,9 +23,9 @@ def read_delimited(path: Path, columns: Columns) -> tuple[list[str], list[Row]]:
     lines = list(lines_of(path))
     previous = csv.field_size_limit(MAX_FIELD)
     try:
-        heads = {separator: _head(path, lines, separator) for separator in _SEPARATORS}
+        heads = {separator: _head(path, lines, separator, columns) for separator in _SEPARATORS}
         separator = max(heads, key=lambda each: _fit(heads[each], columns))
-        rows = _all_rows(path, lines, separator)
+        rows = _all_rows(path, lines, separator, columns)
     finally:
         csv.field_size_limit(previous)  # It holds for the whole process.
     if not rows:
@@ -33,9 +33,13 @@ def read_delimited(path: Path, columns: Columns) -> tuple[list[str], list[Row]]:
     return under_header(path, rows, columns, separator)
 
 
-def _rows(path: Path, lines: Iterable[str], separator: str, quoted: bool = True) -> Iterator[Row]:
+def _rows(
+    path: Path, lines: Iterable[str], separator: str, columns: Columns, quoted: bool = True
+) -> Iterator[Row]:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type, unused-ignore]
+    reader = csv.reader(
+        lines, delimiter=separator, quoting=quoting, skipinitialspace=not columns.keeps_spaces, strict=True
+    )  # type: ignore[arg-type, unused-ignore]
     number = 0
     try:
         for number, cells in enumerate(reader, start=1):
@@ -49,15 +53,15 @@ def _rows(path: Path, lines: Iterable[str], separator: str, quoted: bool = True)
         raise LayerkeepError(f"{path}, row {number + 1} has {problem}") from error
 
 
-def _all_rows(path: Path, lines: list[str], separator: str) -> list[Row]:
+def _all_rows(path: Path, lines: list[str], separator: str, columns: Columns) -> list[Row]:
     if separator != "\t":
-        return list(_rows(path, lines, separator))
+        return list(_rows(path, lines, separator, columns))
     # Spreadsheets quote the fields of a TSV file. Many programs do not, and then a quote is only text.
-    plain = list(_rows(path, lines, separator, quoted=False))
+    plain = list(_rows(path, lines, separator, columns, quoted=False))
     widths = {len(cells) for _, cells in plain}
     may_be_plain = len(widths) == 1 and widths != {1}
     try:
-        rows = list(_rows(path, lines, separator))
+        rows = list(_rows(path, lines, separator, columns))
     except LayerkeepError:
         if may_be_plain:
             return plain
@@ -65,11 +69,11 @@ def _all_rows(path: Path, lines: list[str], separator: str) -> list[Row]:
     return plain if may_be_plain and len(plain) != len(rows) else rows
 
 
-def _head(path: Path, lines: list[str], separator: str) -> tuple[list[Row], bool]:
+def _head(path: Path, lines: list[str], separator: str, columns: Columns) -> tuple[list[Row], bool]:
     """The first rows, and whether they were read without a fault."""
     rows: list[Row] = []
     with contextlib.suppress(LayerkeepError):
-        for row in itertools.islice(_rows(path, lines, separator), HEAD_ROWS):
+        for row in itertools.islice(_rows(path, lines, separator, columns), HEAD_ROWS):
             rows.append(row)
         return rows, True
     return rows, False

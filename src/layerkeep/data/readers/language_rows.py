@@ -1,7 +1,11 @@
-"""A language model's data, from a table in one of TRL's shapes: text, prompt and completion, or messages."""
+"""A language model's data, from a table in one of the shapes that trainers take."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import ast
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from layerkeep.data.readers import folders, sources
 from layerkeep.data.readers.columns import Columns, column_key
@@ -14,33 +18,79 @@ from layerkeep.data.readers.table_files import (
     open_shard,
     table_ending,
 )
-from layerkeep.data.readers.text_files import lines_of
+from layerkeep.data.readers.text_files import MAX_FIELD, lines_of
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.user_text import listing
 
-Messages = list[dict[str, Any]]
+Messages: TypeAlias = list[dict[str, Any]]
+Form: TypeAlias = tuple[str | Messages, str | Messages]
+"""A prompt and its completion."""
 
-_SHAPES = (("messages",), ("prompt", "completion"), ("text",))
-_REMEDY = "Give a table with the column text, the columns prompt and completion, or the column messages."
+# The first that a table has decides.
+_SHAPES = (
+    ("prompt", "completion"),
+    ("messages",),
+    ("conversations",),
+    ("text",),
+    ("instruction", "input", "output"),
+    ("instruction", "output"),
+    ("input", "output"),
+)
+_PROMPTS_ALONE = (("prompt",), ("instruction", "input"), ("instruction",), ("input",), ("question",))
+_CONVERSATIONS = ("messages", "conversations")
+_SCORED = ("completion", "output", "text", *_CONVERSATIONS)
+_FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_REMEDY = (
+    "Give a table with the column text, messages or conversations, or with prompt and completion, or with "
+    "output beside instruction or input."
+)
 
 
 class LanguageRow(NamedTuple):
     prompt: str | Messages
     """Empty where the whole row is scored."""
     completion: str | Messages
+    """Empty for a prompt without an answer."""
     place: str
+    template_options: Mapping[str, Any] = {}
+    """Keywords for `apply_chat_template`, such as `tools`."""
+    other_forms: Mapping[str, Form] = {}
+    """By name, what other trainers make of the row, where its shape leaves that open."""
 
 
-def read_language_rows(source: str, text_column: str | None = None) -> list[LanguageRow]:
-    """`source` is a file, a folder or pattern of shards, or a data set on the Hub."""
+@dataclass(frozen=True)
+class _LanguageColumns(Columns):
+    """Lets the readers of tables find the header, the separator and the sheet by these shapes' names."""
+
+    keeps_spaces: bool = True
+
+    def recognised(self, cells: Sequence[str]) -> int:
+        if self.input:
+            return super().recognised(cells)
+        shape = _shape_of(cells, _SHAPES + _PROMPTS_ALONE)
+        return min(2, len(shape or ()))
+
+    def surely_named(self, cells: Sequence[str]) -> bool:
+        """A sample may well have a cell that reads "text"."""
+        return super().surely_named(cells) if self.input else self.recognised(cells) == 2 or "text" in cells
+
+
+def read_language_rows(
+    source: str, text_column: str | None = None, *, needs_answers: bool = True
+) -> list[LanguageRow]:
+    """`source` is a file, a folder or pattern of shards, or a data set on the Hub.
+
+    Without `needs_answers`, a table may hold prompts alone, and a completion may be blank.
+    """
     with sources.explained(source):
-        rows = list(_rows(source, text_column))
+        rows = list(_rows(source, text_column, needs_answers))
     if not rows:
         raise LayerkeepError(f"{source} holds no samples. Give data with at least one.")
     return rows
 
 
-def _rows(source: str, text_column: str | None) -> Iterator[LanguageRow]:
+def _rows(source: str, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
     path = sources.local_path(source)
     if path.is_dir():
         files = folders.split_tables(path, "train") or folders.shards(folders.tables_in(path))
@@ -50,56 +100,123 @@ def _rows(source: str, text_column: str | None) -> Iterator[LanguageRow]:
         is_on_hub = is_hub_name(source) and table_ending(path) not in sources.FILE_ENDINGS
         if not is_on_hub or (table := hub_shard(source, "train")) is None:
             raise LayerkeepError(f"There is no file or folder {source!r}. {_REMEDY}")
-        yield from _of_table(table, text_column)
+        yield from _of_table(table, text_column, needs_answers)
     for file in files:
         if table_ending(file) not in TABLE_ENDINGS + LOOSE_ENDINGS:
-            raise LayerkeepError(f"{file} is not a CSV, TSV, JSON Lines or Parquet file. {_REMEDY}")
+            raise LayerkeepError(f"{file} is not a CSV, TSV, Excel, JSON or Parquet file. {_REMEDY}")
         if table_ending(file) == ".txt" and not text_column:
             lines = enumerate(map(str.strip, lines_of(file)), start=1)
-            yield from (LanguageRow("", line, f"{file}, row {number}") for number, line in lines if line)
+            yield from (_row({"text": line}, f"{file}, row {number}") for number, line in lines if line)
             continue
-        with open_shard(file, Columns(text_column, kind="text")) as table:
-            yield from _of_table(table, text_column)
+        with open_shard(file, _LanguageColumns(text_column, kind="text")) as table:
+            yield from _of_table(table, text_column, needs_answers)
 
 
-def _of_table(table: Shard, text_column: str | None) -> Iterator[LanguageRow]:
+def _shape_of(names: Sequence[str], shapes: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
+    keys = set(map(column_key, names))
+    return next((shape for shape in shapes if keys.issuperset(shape)), None)
+
+
+def _of_table(table: Shard, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
     keys = [column_key(name) for name in table.columns]
-    shapes = ((column_key(text_column),),) if text_column else _SHAPES
-    shape = next((names for names in shapes if set(names) <= set(keys)), None)
+    shapes = _SHAPES if needs_answers else _SHAPES + _PROMPTS_ALONE
+    shape = _shape_of(keys, [(column_key(text_column),)] if text_column else shapes)
     if shape is None:
         raise LayerkeepError(
             f"{table.name} has the columns {listing(table.columns)}. {_REMEDY} "
             "Or name the column of texts with --input-column."
         )
-    is_unsure = not table.typed and len(shape) == 2
-    for number, cells in table.rows([keys.index(name) for name in shape]):
-        place = f"{table.name}, row {number}"
-        if all(cell in (None, "", []) for cell in cells):
-            continue  # corpora of plain text have blank rows
-        parts = [_content(name, cell, place) for name, cell in zip(shape, cells, strict=True)]
-        if type(parts[0]) is not type(parts[-1]):
-            raise LayerkeepError(f"{place} mixes a text with messages. Give both columns in one form.")
-        if is_unsure and str(parts[0])[-1:].strip() and str(parts[1])[:1].strip():
-            is_unsure = False
-            warn(
-                f"In {place}, no space stands between the prompt and the completion. If there should be one, "
-                "put the completion in quotes or use JSON Lines: an unquoted cell loses its first spaces."
-            )
-        yield LanguageRow(parts[0] if len(parts) == 2 else parts[0][:0], parts[-1], place)
+    if text_column and shape[0] in (whole := _shape_of(keys, _SHAPES) or ())[:-1]:
+        warn(
+            f"{text_column} holds only the prompts of {table.name}, so the answers in {whole[-1]} are not "
+            "scored. To score them, leave out --input-column."
+        )
+    names = [*shape, *(name for name in _FOR_THE_TEMPLATE if name in keys)]
+    roles = ["text", *names[1:]] if text_column and shape[0] not in _CONVERSATIONS else names
+    for number, cells in table.rows([keys.index(name) for name in names]):
+        if any(cell not in (None, "", []) for cell in cells[: len(shape)]):  # plain text has blank rows
+            row = dict(zip(roles, cells, strict=True))
+            yield _row(row, f"{table.name}, row {number}", needs_answers, table.typed)
 
 
-def _content(column: str, cell: Any, place: str) -> str | Messages:
+def _row(cells: dict[str, Any], place: str, needs_answers: bool = True, typed: bool = True) -> LanguageRow:
+    options = _template_options(cells.pop("tools", None), cells.pop("chat_template_kwargs", None), place)
+    optional = {"input"} if "instruction" in cells else set()
+    optional |= set() if needs_answers else {"completion", "output"}
+    parts = {
+        name: _content(name, cell, place, typed)
+        for name, cell in cells.items()
+        if name not in optional or cell not in (None, "", [])
+    }
+    if len(set(map(type, parts.values()))) > 1:
+        raise LayerkeepError(f"{place} mixes a text with messages. Give all its columns in one form.")
+    asked = [part for name, part in parts.items() if name not in _SCORED]
+    answer = next((part for name, part in parts.items() if name in _SCORED), "")
+    if all(isinstance(part, str) for part in parts.values()):
+        others = _as_instructed(asked, answer) if "output" in parts else {}
+        return LanguageRow("\n".join(asked), answer, place, options, others)
+
+    def with_roles(roles: Mapping[str, str]) -> Form:
+        prompt = [_in_chatml(turn, roles) for part in asked for turn in part]
+        return prompt, [_in_chatml(turn, roles) for turn in answer]
+
+    usual, as_in_trl = with_roles(_SHAREGPT_ROLES), with_roles({})
+    return LanguageRow(*usual, place, options, {} if as_in_trl == usual else {"ShareGPT's roles": as_in_trl})
+
+
+def _as_instructed(asked: list[str], answer: str) -> dict[str, Form]:
+    context = ", paired with an input that provides further context" * (len(asked) > 1)
+    sections = zip(("Instruction", "Input"), asked, strict=False)
+    alpaca = (
+        f"Below is an instruction that describes a task{context}. Write a response that appropriately "
+        "completes the request.\n\n" + "".join(f"### {title}:\n{text}\n\n" for title, text in sections)
+    )
+    user, assistant = {"role": "user", "content": "\n".join(asked)}, {"role": "assistant", "content": answer}
+    return {
+        "Alpaca's prompt": (f"{alpaca}### Response:\n", answer),
+        "the chat template": ([user], [assistant]),
+    }
+
+
+def _in_chatml(turn: dict[str, Any], roles: Mapping[str, str]) -> dict[str, Any]:
+    renamed = {{"from": "role", "value": "content"}.get(key, key): value for key, value in turn.items()}
+    return renamed | {"role": roles.get(renamed["role"], renamed["role"])}
+
+
+def _template_options(tools: Any, keywords: Any, place: str) -> dict[str, Any]:
+    tools, keywords = _unpacked(tools) or [], _unpacked(keywords) or {}
+    if not isinstance(tools, list) or not isinstance(keywords, dict):
+        raise LayerkeepError(
+            f"{place}: tools must be a list, and chat_template_kwargs an object. Mend or remove the row."
+        )
+    # Parquet gives each row the keys of all the others, as nulls.
+    given = {key: value for key, value in keywords.items() if value is not None}
+    return {"tools": tools} | given if tools else given
+
+
+def _content(column: str, cell: Any, place: str, typed: bool) -> Any:
     """Spaces and line breaks stay as they are, since they are tokens that the model was tuned on."""
-    if isinstance(cell, str | int | float) and column != "messages":
+    if len(cell if isinstance(cell, str) else str(cell)) > MAX_FIELD:
+        raise LayerkeepError(f"The {column} at {place} has more than {MAX_FIELD:,} characters. Shorten it.")
+    turns = _unpacked(cell) if column in _CONVERSATIONS or not typed else cell
+    if isinstance(turns, list) and turns and all(map(_is_message, turns)):
+        return turns
+    if isinstance(cell, str | int | float) and column not in _CONVERSATIONS:
         return str(cell).encode(errors="replace").decode()
-    if isinstance(cell, list) and cell and all(map(_is_message, cell)):
-        return cell
-    wanted = "a list of messages with a role and a content" if column == "messages" else "a text"
+    wanted = "a list of messages with a role and a content" if column in _CONVERSATIONS else "a text"
     raise LayerkeepError(f"{place}: {column} must be {wanted}, and is {cell!r:.40}. Mend or remove the row.")
+
+
+def _unpacked(cell: Any) -> Any:
+    """A list or an object that stands in a cell as JSON, or as Python prints it, which pandas writes."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(cell, str) and cell[:1] in "[{" else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell)
+    return cell
 
 
 def _is_message(turn: Any) -> bool:
     """A chat template writes what is missing as an empty text, or as "None"."""
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str) or not turn["role"]:
+    if not isinstance(turn, dict) or not isinstance(role := turn.get("role", turn.get("from")), str):
         return False
-    return turn.get("content") is not None or bool(turn.get("tool_calls"))
+    return bool(role) and (turn.get("content", turn.get("value")) is not None or bool(turn.get("tool_calls")))

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.apps.classifier.export.weights import new_folder, write_classes
+from layerkeep.apps.classifier.export.weights import write_classes
 from layerkeep.apps.classifier.heads.head import familiarity
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.encoders import PADDING, ImageEncoder, TextEncoder
 from layerkeep.models.features import probe_values
 from layerkeep.models.loading import explained_error
+from layerkeep.models.new_folder import new_folder
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 

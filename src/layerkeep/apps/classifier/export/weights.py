@@ -1,10 +1,7 @@
 """A `NamedClassifier` as plain weights that need no layerkeep."""
 
-import contextlib
 import json
-import secrets
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +22,7 @@ from layerkeep.models.features import (
     network_type,
     probe_values,
 )
+from layerkeep.models.new_folder import new_folder
 from layerkeep.models.preprocessing import image_processor
 from layerkeep.system.errors import LayerkeepError
 
@@ -122,32 +120,3 @@ def _save(network: nn.Module, model: NamedClassifier, folder: Path, timm_config:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     if isinstance(encoder, ImageEncoder) and network_type(network) != "timm":
         image_processor(encoder).save_pretrained(folder)
-
-
-@contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder, whose content becomes that of `folder` once the block ends without an error."""
-    with stored.explained_write(folder):
-        exists = folder.exists()
-        if exists and (not folder.is_dir() or any(folder.iterdir())):
-            raise LayerkeepError(f"{folder} exists and is not an empty folder. Export to a new one.")
-        # A folder that exists may be a mount point or the working folder, so it is filled, not replaced.
-        staging = (folder if exists else folder.parent) / f".export.{secrets.token_hex(4)}.tmp"
-        staging.mkdir(parents=True)
-        moved: list[Path] = []
-        try:
-            yield staging
-            stored.share_weights(staging)
-            if exists:
-                for entry in sorted(staging.iterdir()):
-                    moved.append(entry)
-                    entry.rename(folder / entry.name)
-            else:
-                staging.rename(folder)
-        except BaseException:
-            for entry in moved:
-                with contextlib.suppress(FileNotFoundError):
-                    (folder / entry.name).rename(entry)
-            raise
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)

@@ -21,6 +21,7 @@ from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.encoders import ImageEncoder, TextEncoder
 from layerkeep.models import loading
 from layerkeep.models.features import as_network, cut_final_layer, final_layer_name, network_type
+from layerkeep.models.new_folder import share_weights
 from layerkeep.models.preprocessing import text_encoder, timm_data_config
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
@@ -69,12 +70,6 @@ def stored_classes(folder: Path) -> list[str]:
 def explained_write(folder: Path) -> AbstractContextManager[None]:
     remedy = "Check the free space and the permissions there."
     return loading.explained_error(f"Could not write the model to {folder}", remedy)
-
-
-def share_weights(folder: Path) -> None:
-    """Give the files that safetensors made private the permissions of an ordinary one."""
-    for file in folder.rglob("*.safetensors"):
-        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def save_head(model: NamedClassifier, folder: Path) -> None:
