@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hessian_oracles import DenseHessian, attentive, convolutional, perceptron, solved
 
 import layerkeep as lk
-from layerkeep.profiling.layer_profile import advise
+from layerkeep.profiling.advice import advise
 
 
 def norm_of_block(dense, one, other):

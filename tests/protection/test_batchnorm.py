@@ -8,7 +8,6 @@ from tiny_language_models import with_lora
 from torch import nn
 
 import layerkeep as lk
-from layerkeep.protection import batchnorm
 
 
 def network():
@@ -94,16 +93,6 @@ def test_a_copy_is_free_unless_the_keeper_is_copied_with_it(duplicate):
     assert not has_moving_statistics(held, held[1])
     its_keeper.close()
     assert has_moving_statistics(held, held[1])
-    assert not has_moving_statistics(model, model[1])
-
-
-def test_a_model_pickled_with_the_hooks_of_the_first_release_loads():
-    model = network()
-    model[1].register_forward_pre_hook(batchnorm._enter_eval)
-    model[1].register_forward_hook(batchnorm._leave_eval, always_call=True)
-    model = pickled(model)
-    assert has_moving_statistics(model, model[1])
-    consolidated(model)
     assert not has_moving_statistics(model, model[1])
 
 

@@ -1,19 +1,23 @@
-"""PEFT's adapters: what their tensors are called, which kinds can be taken apart, and merging the others."""
+"""PEFT's adapters: which kinds can be taken apart, and merging the others."""
 
 import copy
-import re
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.names import (
+    is_adapter_part,
+    is_copy,
+    is_down_factor,
+    is_lora,
+    is_magnitude,
+    layer_and_adapter,
+)
 from layerkeep.assessing.sharing import sharing_copy, tied_ends, untie
 from layerkeep.system.errors import LayerkeepError
 
-_PEFT_PARTS = re.compile(r"^base_model\.model\.|(?:base_layer|original_module|modules_to_save\.[^.]+)\.")
-_LORA_PART = re.compile(r"\.lora_(?:(?:A|B|magnitude_vector)\.[^.]+\.(?:weight|bias)|embedding_[AB]\.[^.]+)$")
-_OWNER = re.compile(r"(?P<layer>.*)\.(?:lora_\w+|modules_to_save)\.(?P<adapter>[^.]+)")
 _MOVING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 USE_WHOLE = "Merge the adapter with merge_and_unload(), and give the whole model."
@@ -37,42 +41,15 @@ def is_merged(model: nn.Module) -> bool:
     return any(getattr(module, "merged_adapters", None) for module in model.modules())
 
 
-def plain_name(name: str) -> str:
-    """Without the parts that PEFT adds."""
-    return _PEFT_PARTS.sub("", name)
-
-
-def is_adapter_part(name: str) -> bool:
-    return bool(_LORA_PART.search(name))
-
-
-def is_factor(name: str) -> bool:
-    return is_adapter_part(name) and not is_magnitude(name) and not name.endswith(".bias")
-
-
-def is_down_factor(name: str) -> bool:
-    return is_factor(name) and name == factors_of(name)[0]
-
-
-def is_magnitude(name: str) -> bool:
-    return ".lora_magnitude_vector." in name
-
-
-def factors_of(name: str) -> tuple[str, str]:
-    """The names of A and B, from either."""
-    down, up = (re.sub(r"(\.lora(?:_embedding)?)_[AB]\.", rf"\1_{letter}.", name) for letter in "AB")
-    return down, up
-
-
 def owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
     """The adapted layer that holds this tensor, and the name of the adapter."""
-    found: Any = _OWNER.match(name)
-    return model.get_submodule(found["layer"]), found["adapter"]
+    layer, adapter = layer_and_adapter(name)
+    return model.get_submodule(layer), adapter
 
 
 def is_idle(model: nn.Module, name: str) -> bool:
     """Whether the tensor belongs to an adapter that is loaded, but not in use."""
-    if not is_adapter_part(name) and ".modules_to_save." not in name:
+    if not is_adapter_part(name) and not is_copy(name):
         return False
     layer, adapter = owner_of(model, name)
     return bool(layer.disable_adapters) or adapter not in layer.active_adapters
@@ -97,7 +74,7 @@ def obstacle(model: nn.Module) -> str | None:
     if start := _moving_start(model):
         return f"The adapter's initialisation ({start}) changed the weights under it."
     for name, _ in model.named_parameters() if is_peft(model) else ():
-        if (".lora_" in name and not is_adapter_part(name)) or "trainable_tokens" in name:
+        if (is_lora(name) and not is_adapter_part(name)) or "trainable_tokens" in name:
             return f"The adapter is more than LoRA: it has {name}."
     return None
 

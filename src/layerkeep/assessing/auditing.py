@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerkeep.adapters.names import is_magnitude
 from layerkeep.assessing import adapters, by_layer, inputs, kinship
 from layerkeep.assessing.audit_result import Audit
 from layerkeep.assessing.comparison import SideBySide
@@ -112,7 +113,7 @@ def _update(base: nn.Module, tuned: nn.Module) -> Update:
         warn(
             "The base and the tuned model are one object. Training works in place, so load the base again.", 4
         )
-    is_dora = any(map(adapters.is_magnitude, tuned.state_dict()))
+    is_dora = any(map(is_magnitude, tuned.state_dict()))
     if is_dora or adapters.obstacle(tuned) or adapters.is_peft(base):
         return Update(adapters.as_whole("the base", base), adapters.as_whole("the tuned model", tuned))
     return Update(base, tuned)

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import torch
 
-from layerkeep.assessing.adapters import (
+from layerkeep.adapters.names import (
+    adapted_weight,
     factors_of,
     is_adapter_part,
     is_down_factor,
     is_factor,
-    owner_of,
     plain_name,
 )
+from layerkeep.assessing.adapters import owner_of
 from layerkeep.assessing.update import Update
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
@@ -83,10 +84,7 @@ def eigenvalues_of(
     """At the base, in the weights that changed. Under an adapter those are the frozen layer's."""
 
     def weights(layer: Layer) -> tuple[str, ...]:
-        names = (
-            f"{name.partition('.lora_')[0]}.base_layer.weight" if is_adapter_part(name) else name
-            for name in layer.parameters
-        )
+        names = (adapted_weight(name) if is_adapter_part(name) else name for name in layer.parameters)
         return tuple(
             name for name in dict.fromkeys(names) if type(update.tensors[name]) is torch.nn.Parameter
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.names import plain_name
 from layerkeep.assessing import adapters
 from layerkeep.assessing.sharing import share_weights, sharing_copy
 from layerkeep.calling.measuring import same_random_numbers
@@ -64,7 +65,7 @@ def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
 def base_tensors(base: nn.Module, tuned: nn.Module) -> dict[str, Tensor]:
     """By the tuned model's plain names."""
     tensors = float_tensors(base, with_aliases=True)
-    found = {adapters.plain_name(name): tensor.detach() for name, tensor in tensors.items()}
+    found = {plain_name(name): tensor.detach() for name, tensor in tensors.items()}
     body = getattr(tuned, "base_model_prefix", "")
     if body and getattr(base, "base_model", None) is base and hasattr(tuned, body):
         return {f"{body}.{name}": tensor for name, tensor in found.items()}  # an encoder without a head

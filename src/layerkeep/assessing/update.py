@@ -5,8 +5,14 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.names import (
+    is_adapted_weight,
+    is_adapter_part,
+    is_down_factor,
+    is_original,
+    plain_name,
+)
 from layerkeep.assessing import adapters, kinship
-from layerkeep.assessing.adapters import is_down_factor, plain_name
 from layerkeep.assessing.sharing import sharing_copy, stop_sharing
 from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds.classifier import class_names
@@ -83,9 +89,9 @@ class Update:
         for name, tensor in self.tensors.items():
             after, before = tensor.data, earlier.get(plain_name(name))
             # PEFT runs its trained copy of a module in place of the original.
-            if "original_module." in name or adapters.is_idle(self.model, name):
+            if is_original(name) or adapters.is_idle(self.model, name):
                 continue
-            if adapters.is_adapter_part(name):
+            if is_adapter_part(name):
                 before = adapters.without_effect(self.model, name, after)
             elif before is None or (before.shape != after.shape and not kinship.has_grown(before, after)):
                 raise kinship.misfit("the tuned model", plain_name(name), before, after)
@@ -97,7 +103,7 @@ class Update:
                     continue
             self.before[name], self.after[name] = before, after
         kinship.require_related("the tuned model", matched, self.tensors)
-        frozen = [name for name in self.after if name.endswith("base_layer.weight")]
+        frozen = [name for name in self.after if is_adapted_weight(name)]
         if moved := [name for name in frozen if matched[name].shape == self.after[name].shape]:
             raise LayerkeepError(
                 f"The adapter sits on other weights than the base's, such as {plain_name(moved[0])}. "

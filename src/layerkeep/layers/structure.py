@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from layerkeep.adapters.names import WRAPPED
+
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _BLOCK_CLASS = re.compile(r"(Block|Layer|Bottleneck|Residual)(V?\d*)$")
 _HEAD_NAME = re.compile(r"(^|_)(heads?|classifiers?)(\d*$|_)|^(cls|score|qa_outputs)$")
@@ -47,9 +49,7 @@ class Node:
     @property
     def is_atom(self) -> bool:
         """Whether it acts as one operation, though adapters or parametrizations give it children."""
-        wraps = any(
-            child.name in ("base_layer", "original_module", "parametrizations") for child in self.children
-        )
+        wraps = any(child.name in (*WRAPPED, "parametrizations") for child in self.children)
         return wraps or not self.children or isinstance(self.module, nn.MultiheadAttention)
 
     @property

@@ -8,13 +8,13 @@ from typing import Any
 from safetensors import safe_open
 from torch import nn
 
+from layerkeep.adapters.names import PREFIX, is_lora, plain_name
 from layerkeep.kinds import kind_of
 from layerkeep.models import loading
 from layerkeep.system.errors import LayerkeepError, LayerkeepWarning
 from layerkeep.system.extras import library
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."
 
 
 def is_adapter(source: str) -> bool:
@@ -51,8 +51,8 @@ def with_adapter(model: Any, base: str, folder: str) -> tuple[Any, bool]:
             tuned = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         placed = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
         # PEFT passes over factors that have no layer, and leaves fresh the layers that have no factors.
-        if odd := [key for key in shapes.keys() ^ placed.keys() if "lora_" in key]:
-            raise ValueError(f"only one of them has {min(odd).removeprefix(_PREFIX)}")
+        if odd := [key for key in shapes.keys() ^ placed.keys() if is_lora(key)]:
+            raise ValueError(f"only one of them has {min(odd).removeprefix(PREFIX)}")
     return tuned, bool(shapes.keys() - placed.keys())
 
 
@@ -64,7 +64,7 @@ def _config(folder: str) -> dict[str, Any]:
 def _resize(model: Any, shapes: dict[str, list[int]]) -> None:
     """An adapter's folder holds a vocabulary or a head whole, if training changed its size."""
     for key, shape in shapes.items():
-        path = key.removeprefix(_PREFIX).removesuffix(".weight").removesuffix(".base_layer")
+        path = plain_name(key).removesuffix(".weight")
         layer = dict(model.named_modules()).get(path)
         if not isinstance(layer, nn.Linear | nn.Embedding) or len(layer.weight) == shape[0]:
             continue

@@ -5,13 +5,17 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.text_table import finite_or_none, number, table
 
-if TYPE_CHECKING:
-    from layerkeep.profiling.layer_profile import Profile
+
+class HasEigenvalues(Protocol):
+    """As a `Profile` has."""
+
+    @property
+    def eigenvalues(self) -> Mapping[str, float]: ...
 
 
 def condition_number(eigenvalues: Mapping[str, float]) -> float:
@@ -80,7 +84,7 @@ class Comparison:
         return list(dict.fromkeys(layer for found in self.eigenvalues.values() for layer in found))
 
 
-def compare_profiles(profiles: Mapping[str, "Profile | Mapping[str, float]"]) -> Comparison:
+def compare_profiles(profiles: Mapping[str, HasEigenvalues | Mapping[str, float]]) -> Comparison:
     """The spread and rank stability of s across labelled profiles, or across their `eigenvalues`.
 
     Examples:

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from layerkeep.layers.adapters import base_of, lora_pairs
+from layerkeep.adapters.layers import base_of, lora_pairs
+from layerkeep.adapters.names import other_spelling
 from layerkeep.protection.adapter_terms import AdapterTerm, FactorNames
 from layerkeep.protection.memory import Memory
 from layerkeep.protection.placement import Placement
 from layerkeep.protection.terms import KroneckerTerm
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.system.wrappers import named_modules, other_spelling
+from layerkeep.system.wrappers import named_modules
 
 
 class AdapterBinding:
@@ -82,7 +83,7 @@ class AdapterBinding:
         layers = dict(zip((term.names[0] for term in memory.terms), memory.term_layers(), strict=True))
         covered = {id(layer) for layer in self.modules.values()}
         for path, layer in modules.items():
-            pairs = [] if id(layer) in covered or not hasattr(layer, "lora_A") else lora_pairs(layer)
+            pairs = [] if id(layer) in covered else lora_pairs(layer)
             block = blocks.get(id(getattr(base_of(layer), "weight", None))) if pairs else None
             if block is not None and not any(names[id(pair.up)] in layers for pair in pairs):
                 with torch.inference_mode(False):

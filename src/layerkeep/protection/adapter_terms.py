@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.layers import LoraPair, base_times, lora_pairs
 from layerkeep.calling.prediction import working_dtype
 from layerkeep.curvature.fisher.adapted_layers import RANK, KroneckerProduct
 from layerkeep.curvature.fisher.eigenbasis import cell_sizes
 from layerkeep.curvature.fisher.factors import Spectrum
-from layerkeep.layers.adapters import LoraPair, base_times, lora_pairs
 from layerkeep.protection.placement import Placement
 from layerkeep.protection.terms import KroneckerTerm
 from layerkeep.system.batched import groups, per_member, stacked

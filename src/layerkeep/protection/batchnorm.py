@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from layerkeep.layers.adapters import plain_name
+from layerkeep.adapters.names import plain_name
 from layerkeep.system.errors import warn
 from layerkeep.system.wrappers import named_modules
 
@@ -110,10 +110,3 @@ def _undo_reset(module: nn.Module, statistics: Sequence[Tensor]) -> None:
 
 def _are_fresh(mean: Tensor, variance: Tensor) -> bool:
     return not mean.any() and bool((variance == 1).all())
-
-
-# A model that was pickled under the first release names these two as hooks. Like any copy, it is free.
-def _enter_eval(_module: nn.Module, _inputs: Any) -> None: ...
-
-
-def _leave_eval(_module: nn.Module, _inputs: Any, _output: Any) -> None: ...

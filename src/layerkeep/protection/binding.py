@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from layerkeep.layers.adapters import copied_parameters, is_copy, plain_name
+from layerkeep.adapters.layers import copied_parameters
+from layerkeep.adapters.names import before_adapting, is_copy, plain_name
 from layerkeep.protection.adapter_binding import AdapterBinding
 from layerkeep.protection.memory import Memory
 from layerkeep.protection.placement import Placement
@@ -139,7 +140,7 @@ class Binding:
         for name, parameter in parameters.items():
             if id(parameter) not in old_names:
                 # A new copy of a module may bear the name of an old one.
-                choices = name.replace(".base_layer.", "."), name, f"{name}'"
+                choices = before_adapting(name), name, f"{name}'"
                 renamed[next(each for each in choices if each not in renamed)] = parameter
         if wanted := {plain_name(name): name for name in missing if name not in renamed}:
             renamed = {

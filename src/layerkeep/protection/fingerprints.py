@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerkeep.layers.adapters import is_readable
+from layerkeep.adapters.layers import is_readable
 from layerkeep.system.sharding.shards import as_whole
 
 STEPS_BETWEEN_READS = 64

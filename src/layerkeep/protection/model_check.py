@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from layerkeep.layers.adapters import base_of, is_copy, is_readable, plain_name
+from layerkeep.adapters.layers import base_of, is_readable
+from layerkeep.adapters.names import is_copy, plain_name
 from layerkeep.protection.binding import Binding
 from layerkeep.protection.fingerprints import STEPS_BETWEEN_READS, Fingerprint
 from layerkeep.protection.memory import Memory

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from layerkeep.adapters.layers import LoraPair
 from layerkeep.curvature.fisher.adapted_layers import KroneckerProduct
 from layerkeep.curvature.fisher.blocks import Block
 from layerkeep.curvature.fisher.eigenbasis import Eigenbasis
 from layerkeep.curvature.fisher.factors import Spectrum
 from layerkeep.curvature.gradients.factored import MatrixShape
 from layerkeep.layers import Layer
-from layerkeep.layers.adapters import LoraPair
 from layerkeep.protection.adapter_terms import AdapterTerm, LowRank
 from layerkeep.protection.fingerprints import Fingerprint
 from layerkeep.protection.memory import ConsolidatedTask, Memory

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from layerkeep.system.wrappers import other_spelling, without_wrappers
+from layerkeep.adapters.names import other_spelling
+from layerkeep.system.wrappers import without_wrappers
 
 LONGEST_INTERVAL = 8
 """The most steps that a pull may wait."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from layerkeep.assessing.adapters import factors_of, is_down_factor
+from layerkeep.adapters.names import factors_of, is_down_factor
 from layerkeep.assessing.inputs import NOTHING_SCORED
 from layerkeep.assessing.update import Update, Weights
 from layerkeep.calling.batch_store import BatchStore

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 from torch.optim import Adam
 
-from layerkeep.assessing.adapters import factors_of, is_factor
+from layerkeep.adapters.names import factors_of, is_factor
 from layerkeep.assessing.update import Update, Weights
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective

@@ -10,7 +10,6 @@ from torch import nn
 from layerkeep.system.errors import LayerkeepError
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_PEFT_PREFIX = "base_model.model."
 # The children of checkpoint_wrapper and of torch.compile, either of which fully_shard may be called on.
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 GATHERED = "_layerkeep_gathered"
@@ -62,11 +61,6 @@ def named_parameters(model: nn.Module, sharded: bool = False) -> dict[str, nn.Pa
 def fsdp_modules(model: nn.Module) -> list[Any]:
     """Those on which `fully_shard` was called, unless the model runs as a plain one at present."""
     return [module for _, module in _walk(model, sharded=True) if _is_fsdp(module)]
-
-
-def other_spelling(name: str) -> str:
-    """The name with the prefix of PEFT's wrapper if it lacks that, and without it if it has it."""
-    return name.removeprefix(_PEFT_PREFIX) if name.startswith(_PEFT_PREFIX) else _PEFT_PREFIX + name
 
 
 def without_wrappers(name: str) -> str:

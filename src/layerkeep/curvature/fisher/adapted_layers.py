@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from layerkeep.adapters.layers import lora_pairs
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.prediction import working_dtype
 from layerkeep.calling.sampling import Chunk, Sample
@@ -21,7 +22,6 @@ from layerkeep.curvature.fisher.diagonal import reached_anywhere, refuse_overflo
 from layerkeep.curvature.fisher.factors import Factor, Spectrum, add_partial_traces
 from layerkeep.curvature.gradients.ownership import Order, arrange, matching_order, scaled_gradients
 from layerkeep.curvature.gradients.sample_gradients import Signal
-from layerkeep.layers.adapters import lora_pairs
 
 RANK = 64
 """The eigenvectors that are kept on each side."""

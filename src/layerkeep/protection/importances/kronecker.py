@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from layerkeep.adapters.layers import lora_pairs
+from layerkeep.adapters.names import other_spelling
 from layerkeep.calling.measuring import unfrozen
 from layerkeep.curvature.fisher.adapted_layers import measure_adapted_layers
 from layerkeep.curvature.fisher.blocks import Block
@@ -11,11 +13,10 @@ from layerkeep.curvature.fisher.diagonal import every_label
 from layerkeep.curvature.fisher.eigenbasis import Eigenbasis
 from layerkeep.curvature.fisher.kronecker import BlockCurvature, measure_blocks, random_signs, with_floor
 from layerkeep.curvature.gradients.sample_gradients import Signal
-from layerkeep.layers.adapters import lora_pairs
 from layerkeep.protection.adapter_terms import AdapterTerm
 from layerkeep.protection.importances.registry import FinishedTask, importance
 from layerkeep.protection.terms import DiagonalTerm, KroneckerTerm, Term, snapshot
-from layerkeep.system.wrappers import named_modules, other_spelling
+from layerkeep.system.wrappers import named_modules
 
 
 @importance("kronecker", default_strength=3.0, is_curvature=True, takes_exact=True)

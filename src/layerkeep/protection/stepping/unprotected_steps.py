@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from layerkeep.layers.adapters import is_readable
+from layerkeep.adapters.layers import is_readable
 from layerkeep.protection.fingerprints import Fingerprint
 from layerkeep.protection.protector import Protector
 from layerkeep.protection.stepping.hooks import held_ids, is_hooked, is_stepping

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from layerkeep.adapters.layers import LoraPair
 from layerkeep.curvature.fisher.eigenbasis import has_rest
 from layerkeep.curvature.fisher.factors import Spectrum
-from layerkeep.layers.adapters import LoraPair
 from layerkeep.protection.adapter_terms import AdapterTerm, FactorNames, LowRank
 from layerkeep.protection.stepping.pulls.context import PullContext
 from layerkeep.protection.terms import snapshot

@@ -1,17 +1,12 @@
-"""Finding the LoRA adapters and the copied modules that PEFT has put into a model, without importing PEFT."""
+"""Finding the LoRA adapters and the copied modules that PEFT has put into a model."""
 
-import re
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from layerkeep.system.sharding.shards import as_whole, layout_of
-from layerkeep.system.wrappers import other_spelling, without_wrappers
-
-_WRAPPER_STEP = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.|$)")
 
 
 class LoraPair(NamedTuple):
@@ -33,18 +28,10 @@ def lora_pairs(layer: Any) -> list[LoraPair]:
     return [
         LoraPair(layer.lora_B[name].weight, layer.lora_A[name].weight, float(layer.scaling[name]))
         for name in layer.active_adapters
-        if name in layer.lora_A and layer.lora_A[name].weight.ndim == 2 and _acts_on_inputs(layer)
+        if name in layer.lora_A
+        and _are_matrices(layer.lora_A[name], layer.lora_B[name])
+        and _acts_on_inputs(layer)
     ]
-
-
-@lru_cache(maxsize=2**14)
-def plain_name(name: str) -> str:
-    """Without what PEFT adds to the names of the modules and parameters that it wraps or copies."""
-    return _WRAPPER_STEP.sub("", without_wrappers(min(name, other_spelling(name), key=len)))
-
-
-def is_copy(name: str) -> bool:
-    return ".modules_to_save." in name
 
 
 def copied_parameters(modules: Iterable[Any]) -> Iterator[tuple[Tensor, list[Tensor]]]:
@@ -94,6 +81,11 @@ def is_readable(weight: Tensor) -> bool:
 def _input_dtype(weight: Any, like: Tensor) -> torch.dtype:
     is_float = isinstance(weight, Tensor) and weight.is_floating_point() and weight.dtype.itemsize > 1
     return weight.dtype if is_float else like.dtype
+
+
+def _are_matrices(*factors: nn.Module) -> bool:
+    """A convolution's are kernels, and a block-diagonal adapter keeps only its blocks."""
+    return all(isinstance(factor, nn.Linear) for factor in factors)
 
 
 def _acts_on_inputs(layer: nn.Module) -> bool:
