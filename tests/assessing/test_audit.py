@@ -117,7 +117,6 @@ def _broken():
         (lambda: tiny.llama(size=30), "do not belong together"),
         (_unrelated, "unrelated weights"),
         (_broken, "lm_head.weight is NaN"),
-        (lambda: tiny.with_lora(counted(tiny.llama(), steps=1)), "sits on other weights"),
         (lambda: "folder", "not a torch.nn.Module"),
     ],
 )
@@ -126,11 +125,18 @@ def test_models_that_do_not_belong_together_are_refused(make, message):
         lk.audit(tiny.llama(), make(), new_text())
 
 
-def test_one_object_as_both_models_is_pointed_out():
+def test_one_object_as_both_models_is_refused():
     model = tiny.llama()
-    with pytest.warns(lk.LayerkeepWarning, match="one object") as caught:
-        assert lk.audit(model, model, new_text()).drift == 0
-    assert caught[0].filename == __file__
+    with pytest.raises(lk.LayerkeepError, match="one object"):
+        lk.audit(model, model, new_text())
+
+
+def test_an_adapter_on_other_weights_has_its_true_drift_and_no_repair():
+    tuned = tiny.with_lora(counted(tiny.llama(), steps=1), init_lora_weights=False)
+    expected = tiny.true_drift(tiny.llama(), tuned, new_text())
+    assert lk.audit(tiny.llama(), tuned, new_text()).drift == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(lk.LayerkeepError, match="sits on other weights"):
+        lk.repair(tiny.llama(), tuned, new=new_text(), old=new_text())
 
 
 def test_missing_or_unfit_data_is_named():

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import peft
@@ -11,10 +12,13 @@ import timm
 import tiny_language_models as tiny
 import torch
 import transformers
+from PIL import Image
 from promises.commands import FIXTURES, write_images
 from repair_cases import counted, lora_tuning
 from safetensors.torch import save_model
 from tiny_backbones import save_bert, save_timm_vit
+
+from layerkeep.data.examples import Examples
 
 QUICK = ("--samples", 20, "--device", "cpu")
 
@@ -162,6 +166,7 @@ def test_a_merge_of_an_encoders_tunings_has_all_their_classes(layerkeep):
         ("audit shallow adapter", "do not belong together"),
         ("audit base shallow", "do not belong together"),
         ("audit base adapter --html new.jsonl", "would be lost"),
+        ("audit base adapter --old new.jsonl --label-column text", "has no labels"),
         ("audit base adapter --max-drift nan", "finite number"),
         ("repair base adapter --new new.jsonl --out adapter", "holds other files: "),
         ("repair base adapter --new new.jsonl --out new.jsonl", "is not a folder"),
@@ -194,3 +199,88 @@ def test_a_failed_write_leaves_nothing(layerkeep, language, monkeypatch):
     )
     assert finished.status == 2 and "No space left" in finished.err
     assert set(Path().iterdir()) == before
+
+
+def test_a_merge_keeps_what_the_second_tuning_changed_in_its_tokenizer(layerkeep, language):
+    for name, template in (("chat", tiny.TEMPLATE), ("other", "{{ messages }}")):
+        shutil.copytree("adapter", name)
+        words = tiny.tokenizer()
+        words.chat_template, words.eos_token = template, "<turn>"
+        words.save_pretrained(name)
+    data = ("--data", "new.jsonl", "new.jsonl", "--out", "out", *QUICK)
+    assert "changed chat_template in the tokenizer" in layerkeep("merge", "base", "chat", "other", *data).err
+    result = printed(layerkeep, "merge", "base", "adapter", "chat", *data)
+    words = transformers.AutoTokenizer.from_pretrained("out")
+    assert (words.chat_template, words.eos_token) == (tiny.TEMPLATE, "<turn>")
+    assert [task["agreement"] for task in result["tasks"]] == [1, 1]
+
+
+@pytest.mark.parametrize(("task", "lost"), [(None, "classifier.bias"), ("SEQ_CLS", "bert.pooler.dense.bias")])
+def test_a_layer_that_no_folder_holds_is_not_made_up(layerkeep, task, lost):
+    save_bert("base")
+    load = transformers.AutoModelForMaskedLM if task else transformers.AutoModel
+    load.from_pretrained("base").save_pretrained("base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    peft.get_peft_model(model, peft.LoraConfig(task_type=task, r=2)).save_pretrained("a")
+    Path("texts.txt").write_text("w1 w2\nw3\n")
+    finished = layerkeep("merge", "base", "a", "a", "--data", "texts.txt", "texts.txt", "--out", "out")
+    assert finished.status == 2 and lost in finished.err and not Path("out").exists()
+
+
+def test_rows_are_read_up_to_the_models_limit_and_a_cut_is_named(layerkeep):
+    base = tiny.llama(num_hidden_layers=1, max_position_embeddings=600)
+    for name, model in (("base", base), ("tuned", tuned := nudged(base))):
+        model.save_pretrained(name)
+    tiny.tokenizer().save_pretrained("base")
+    tokens = torch.cat([torch.full((1, 512), 5), torch.randint(4, 40, (1, 200))], 1)
+    for length in (590, 712):
+        Path("old.txt").write_text(" ".join(f"w{token}" for token in tokens[0, :length]))
+        finished = layerkeep("audit", "base", "tuned", "--old", "old.txt", "--json")
+        read = torch.cat([tokens[:, :length], torch.zeros(1, 1).long()], 1)[:, :600]
+        expected = tiny.true_drift(base, tuned, [{"input_ids": read}])
+        assert json.loads(finished.out)["drift"] == pytest.approx(expected, rel=1e-3)
+        assert finished.err.count("cut to their first 600 tokens") == (length > 600)
+
+
+@pytest.mark.parametrize(
+    "table", ["text,label\nw1,a\nw2,\nw3,b\n", "text,topic,tag\nw1,a,b\nw2,a,b\nw3,a,b\n"]
+)
+def test_a_classifiers_repair_reads_no_labels_and_names_a_cut(layerkeep, table):
+    save_bert("base")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+    model.save_pretrained("base"), nudged(model).save_pretrained("tuned")
+    Path("new.csv").write_text(table.replace("w3", "w3 " * 600))
+    options = ("--new", "new.csv", "--old", "new.csv", "--out", "out", "--steps", 0, "--strength", 1)
+    finished = layerkeep("repair", "base", "tuned", *options)
+    assert finished.status == 0 and "the model takes no more" in finished.err
+
+
+def test_an_audit_holds_one_photo_at_its_full_size_and_draws_none(layerkeep, monkeypatch):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=8, patch_size=4, **sizes)
+    )
+    model.save_pretrained("base"), nudged(model).save_pretrained("tuned")
+    transformers.ViTImageProcessor(size={"height": 8, "width": 8}).save_pretrained("base")
+    Path("old").mkdir()
+    for number in range(4):
+        Image.new("RGB", (800, 600), (60 * number, 0, 0)).save(f"old/{number}.jpg")
+    alive, read, drawn = [], Examples.read, []
+
+    def watched(examples, index):
+        assert not any(image() and image().width == 800 for image in alive)
+        alive.append(weakref.ref(image := read(examples, index)))
+        return image
+
+    monkeypatch.setattr(Examples, "read", watched)
+    monkeypatch.setattr("matplotlib.axes.Axes.imshow", lambda _, image: drawn.append(image.size))
+    assert layerkeep("audit", "base", "tuned", "--old", "old", "--html", "page.html").status == 0
+    assert drawn == [(320, 240)] * 4
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_temporary_folder_is_explained(layerkeep, language, monkeypatch):
+    monkeypatch.setattr("layerkeep.calling.batch_store.MEMORY_BYTES", 0)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    finished = layerkeep("repair", "base", "adapter", "--new", "new.jsonl", "--out", "out")
+    assert finished.status == 2 and "TMPDIR" in finished.err

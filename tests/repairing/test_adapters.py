@@ -9,6 +9,7 @@ import tiny_language_models as tiny
 import torch
 import transformers
 from repair_cases import counted, lora_tuning, new_text, snapshot
+from torch.nn.utils import parameters_to_vector
 
 import layerkeep as lk
 
@@ -80,7 +81,13 @@ def test_doras_factors_are_solved_on_the_layers_real_inputs():
 
 
 @pytest.mark.parametrize(
-    "config", [IA3, tiny.lora(init_lora_weights="pissa"), tiny.lora(trainable_token_indices=[10, 20])]
+    "config",
+    [
+        IA3,
+        tiny.lora(init_lora_weights="pissa"),
+        tiny.lora(init_lora_weights="OLoRA"),
+        tiny.lora(trainable_token_indices=[10, 20]),
+    ],
 )
 def test_any_other_adapter_that_merges_is_audited_and_its_repair_is_refused(config):
     tuned = tuning(llama(), config)
@@ -129,3 +136,68 @@ def test_a_vocabulary_may_lose_its_spare_rows():
     assert lk.repair(base, tuned, steps=0, **QUICK).config.vocab_size == 38
     assert lk.merge(base, [(tuned, OLD), (cut, OLD)]).config.vocab_size == 38
     assert snapshot(base) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*(eva|EVA)")
+@pytest.mark.parametrize(
+    "start", [True, "gaussian", "eva", "orthogonal", "mica", "nora", "OLoRA", "pissa_niter_2"]
+)
+def test_the_wrapped_model_is_a_base_exactly_where_its_weights_stayed(start):
+    wrapped, before = llama(), llama().model.layers[0].mlp.down_proj.weight
+    untrained = tiny.with_lora(wrapped, init_lora_weights=start, target_modules=["down_proj"])
+    assert lk.audit(llama(), untrained, OLD).drift < 1e-4
+    if wrapped.model.layers[0].mlp.down_proj.base_layer.weight.equal(before):
+        assert lk.audit(wrapped, untrained, OLD).drift < 1e-4
+    else:
+        with pytest.raises(lk.LayerkeepError, match="Load the base again"):
+            lk.audit(wrapped, untrained, OLD)
+
+
+def test_an_adapter_on_fused_experts_has_moved_by_its_merged_update():
+    sizes = {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    base, tuned = (
+        tiny.llama(family="Qwen3Moe", **sizes),
+        tuning(tiny.llama(family="Qwen3Moe", **sizes), tiny.lora()),
+    )
+    whole = copy.deepcopy(tuned).merge_and_unload()
+    before, after = (
+        parameters_to_vector(model.model.layers[0].mlp.experts.parameters()) for model in (base, whole)
+    )
+    moved = lk.audit(base, tuned, OLD, layers="module").moved["model.layers.0.mlp.experts"]
+    assert moved == pytest.approx(before.dist(after).item(), rel=1e-3)
+
+
+def test_an_adapter_that_peft_cannot_merge_is_audited_and_its_merge_is_refused():
+    tuned = tuning(llama(), tiny.lora(alora_invocation_tokens=[10, 11], task_type="CAUSAL_LM"))
+    expected = tiny.true_drift(llama(), tuned, new_text())
+    assert lk.audit(llama(), tuned, new_text()).drift == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(lk.LayerkeepError, match="tuning 1 cannot be merged"):
+        lk.merge(llama(), [(tuned, OLD), (tuned, OLD)])
+
+
+class Rounded(torch.nn.Linear):
+    """A linear layer with its weight in 8 bits."""
+
+    def forward(self, inputs):
+        return inputs @ self.weight.T.float() / 64
+
+
+def quantised(model):
+    layer = model.model.layers[0].mlp.up_proj
+    layer.__class__, layer.weight = Rounded, torch.nn.Parameter((64 * layer.weight.data).char(), False)
+    return model
+
+
+def test_quantised_weights_may_lie_under_an_adapter_but_may_not_differ():
+    base, other = quantised(llama()), quantised(counted(llama(), steps=2))
+    adapted = tuning(quantised(llama()), tiny.lora())
+    assert lk.audit(base, adapted, OLD).drift == pytest.approx(tiny.true_drift(base, adapted, OLD), rel=1e-3)
+    for call in (
+        lambda: lk.merge(base, [(base, OLD), (other, OLD)]),
+        lambda: lk.merge(base, [(adapted, OLD), (adapted, OLD)]),
+        lambda: lk.audit(base, other, OLD),
+        lambda: lk.audit(base, adapted, OLD, eigenvalues=True),
+        lambda: lk.repair(base, other, **QUICK),
+    ):
+        with pytest.raises(lk.LayerkeepError, match=r"up_proj.weight.*without quantisation"):
+            call()

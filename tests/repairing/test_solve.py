@@ -11,7 +11,7 @@ from torch import nn
 
 import layerkeep as lk
 from layerkeep.calling import batch_store
-from layerkeep.repairing import moments, solve
+from layerkeep.repairing import merge_check, moments, solve
 
 
 def moved(model, size=0.1):
@@ -36,11 +36,13 @@ def solved(base, tuned, new, old, **options):
 )
 def test_a_layer_minimises_the_squared_distance_to_each_models_outputs(make, shape, monkeypatch):
     monkeypatch.setattr(solve, "_SHRINKAGE", 0)
+    monkeypatch.setattr(merge_check, "_HELD_OUT_SHARE", 0)
     monkeypatch.setattr(solve, "_ELEMENTS_AT_ONCE", 12)
     base = nn.Sequential(make(), nn.Flatten()).double()
     tunings = [moved(base, 0.01) for _ in range(3)]
     inputs = [torch.randn(20 + 10 * n, *shape).double() * torch.rand(shape) + n for n in range(3)]
-    merged = lk.merge(base, [(model, rows.split(7)) for model, rows in zip(tunings, inputs, strict=True)])
+    pairs = [(model, rows.split(7)) for model, rows in zip(tunings, inputs, strict=True)]
+    merged = lk.merge(base, pairs, likelihood="gaussian")
 
     def steepness(model):
         pairs = zip(tunings, inputs, strict=True)

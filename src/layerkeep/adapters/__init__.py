@@ -1,1 +1,1 @@
-"""What we know of PEFT, which is never imported here: the `names` that it gives, and its adapted `layers`."""
+"""What we know of PEFT, without importing it: its `names`, `layers` and `variants`, and `merging`."""

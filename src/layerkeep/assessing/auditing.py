@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerkeep.adapters.names import is_magnitude
-from layerkeep.assessing import adapters, by_layer, inputs, kinship
+from layerkeep.adapters.merging import as_whole
+from layerkeep.adapters.variants import adds_products, is_peft
+from layerkeep.assessing import by_layer, inputs, kinship
 from layerkeep.assessing.audit_result import Audit
 from layerkeep.assessing.comparison import SideBySide
 from layerkeep.assessing.update import Update
@@ -19,7 +20,7 @@ from layerkeep.kinds import kind_of, objective_of
 from layerkeep.kinds.classifier import class_names
 from layerkeep.layers import LayerSpec
 from layerkeep.system.checks import check_count
-from layerkeep.system.errors import warn
+from layerkeep.system.errors import LayerkeepError
 
 _PASSAGES, _SAMPLES = 64, 1000
 # Each layer takes a pass of its own, so these are fewer.
@@ -69,7 +70,7 @@ def audit(
         >>> found.layers == {"0": 0, "1": found.drift}
         True
     """
-    update = _update(base, tuned)
+    update = _update(base, tuned, eigenvalues)
     kind = kind_of(update.base, likelihood)
     samples = (_PASSAGES if kind.writes_text else _SAMPLES) if samples is None else samples
     check_count("samples", samples)
@@ -105,15 +106,15 @@ def audit(
     )
 
 
-def _update(base: nn.Module, tuned: nn.Module) -> Update:
-    """LoRA on a plain base is measured as it is. Any other adapter is merged into a copy of the weights."""
+def _update(base: nn.Module, tuned: nn.Module, needs_whole: bool) -> Update:
+    """LoRA on the base's own weights is measured as it is. Any other adapter is merged into a copy."""
     tuned = kinship.checked_model("tuned", tuned)
-    base = kinship.checked_base(base, tuned)
-    if base is tuned:
-        warn(
-            "The base and the tuned model are one object. Training works in place, so load the base again.", 4
+    if kinship.checked_model("base", base) is tuned:
+        raise LayerkeepError(
+            "The base and the tuned model are one object, so no drift could show. Training works in place: "
+            "load the base again."
         )
-    is_dora = any(map(is_magnitude, tuned.state_dict()))
-    if is_dora or adapters.obstacle(tuned) or adapters.is_peft(base):
-        return Update(adapters.as_whole("the base", base), adapters.as_whole("the tuned model", tuned))
+    base = kinship.checked_base(base, tuned)
+    if needs_whole or is_peft(base) or not adds_products(tuned) or kinship.moved_under_adapter(base, tuned):
+        return Update(as_whole("the base", base), as_whole("the tuned model", tuned))
     return Update(base, tuned)

@@ -7,14 +7,12 @@ from dataclasses import replace
 import torch
 
 from layerkeep.adapters.names import (
-    adapted_weight,
     factors_of,
-    is_adapter_part,
     is_down_factor,
     is_factor,
     plain_name,
 )
-from layerkeep.assessing.adapters import owner_of
+from layerkeep.adapters.variants import owner_of
 from layerkeep.assessing.update import Update
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
@@ -81,15 +79,13 @@ def distance(update: Update, layer: Layer) -> float:
 def eigenvalues_of(
     update: Update, objective: Objective, sample: Sample, layers: Sequence[Layer], seed: int
 ) -> dict[str, float]:
-    """At the base, in the weights that changed. Under an adapter those are the frozen layer's."""
-
-    def weights(layer: Layer) -> tuple[str, ...]:
-        names = (adapted_weight(name) if is_adapter_part(name) else name for name in layer.parameters)
-        return tuple(
-            name for name in dict.fromkeys(names) if type(update.tensors[name]) is torch.nn.Parameter
-        )
-
-    moved = [replace(layer, parameters=own) for layer in layers if (own := weights(layer))]
+    """At the base, in the weights that changed."""
+    weights = {name for name, tensor in update.tensors.items() if type(tensor) is torch.nn.Parameter}
+    moved = [
+        replace(layer, parameters=own)
+        for layer in layers
+        if (own := tuple(filter(weights.__contains__, layer.parameters)))
+    ]
     update.load(update.before.items())
     update.train_only(name for layer in moved for name in layer.parameters)
     with measuring(update.model), full_precision(update.model):

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.adapters.names import plain_name
-from layerkeep.assessing import adapters
-from layerkeep.assessing.sharing import share_weights, sharing_copy
+from layerkeep.adapters.merging import UNQUANTISED, quantised, without_adapter
+from layerkeep.adapters.names import is_adapted_weight, plain_name
+from layerkeep.adapters.variants import is_peft, is_wrapped
 from layerkeep.calling.measuring import same_random_numbers
 from layerkeep.kinds import kind_of
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.model_copies import share_weights, sharing_copy
 from layerkeep.system.wrappers import named_modules, unwrap
 
 _COMPARED_WEIGHTS = 2**16  # of each matrix
@@ -44,11 +45,11 @@ def float_tensors(model: nn.Module, with_aliases: bool = False) -> dict[str, Ten
 
 
 def checked_base(base: Any, tuned: nn.Module) -> nn.Module:
-    """The base as it was. PEFT puts its adapters into the very model that it is given."""
+    """A copy of the base as it was. PEFT puts its adapters into the very model that it is given."""
     base = checked_model("base", base)
-    if adapters.is_peft(base) and (adapters.is_wrapped(base) or share_weights(base, tuned)):
-        base = adapters.without_adapter(base)
-    return _without_padding_tokens(base, tuned)
+    if is_peft(base) and (is_wrapped(base) or share_weights(base, tuned)):
+        base = without_adapter(base)
+    return _without_padding_tokens(sharing_copy(base), tuned)
 
 
 def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
@@ -56,7 +57,6 @@ def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
     if all(kind_of(model).writes_text for model in (base, tuned)):
         before, after = (len(model.get_input_embeddings().weight) for model in (base, tuned))
         if (1 - _MOST_PADDING) * before <= after < before:
-            base = sharing_copy(base)
             with same_random_numbers(base):
                 base.resize_token_embeddings(after, mean_resizing=False)
     return base  # type: ignore[no-any-return]
@@ -70,6 +70,30 @@ def base_tensors(base: nn.Module, tuned: nn.Module) -> dict[str, Tensor]:
     if body and getattr(base, "base_model", None) is base and hasattr(tuned, body):
         return {f"{body}.{name}": tensor for name, tensor in found.items()}  # an encoder without a head
     return found
+
+
+def moved_under_adapter(base: nn.Module, tuned: nn.Module) -> str | None:
+    """A weight under the tuned model's adapter that is not the base's, as after PiSSA's initialisation."""
+    earlier = base_tensors(base, tuned)
+    for name, after in float_tensors(tuned).items():
+        before = earlier.get(plain_name(name)) if is_adapted_weight(name) else None
+        if before is not None and before.shape == after.shape and not before.to(after).equal(after):
+            return plain_name(name)
+    return None
+
+
+def require_same_quantised(role: str, one: nn.Module, other: nn.Module) -> None:
+    """A change in packed weights can be neither measured by layer, nor solved, nor averaged."""
+    before, after = (
+        {plain_name(name): own for name, own in quantised(model).items()} for model in (one, other)
+    )
+    for name in sorted(before.keys() | after.keys()):
+        if (
+            name not in before
+            or name not in after
+            or not before[name].data.cpu().equal(after[name].data.cpu())
+        ):
+            raise LayerkeepError(f"The quantised weight {name} is not the same in {role}. {UNQUANTISED}")
 
 
 def has_grown(before: Tensor, after: Tensor) -> bool:

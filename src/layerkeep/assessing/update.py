@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters import variants
 from layerkeep.adapters.names import (
-    is_adapted_weight,
     is_adapter_part,
     is_down_factor,
     is_original,
     plain_name,
 )
-from layerkeep.assessing import adapters, kinship
-from layerkeep.assessing.sharing import sharing_copy, stop_sharing
+from layerkeep.assessing import kinship
 from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds.classifier import class_names
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.model_copies import sharing_copy, stop_sharing
 from layerkeep.system.user_text import listing
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -33,9 +33,15 @@ class Update:
         tuned = kinship.checked_model("tuned", tuned)
         _check_adapters(tuned)
         self.base = base = kinship.checked_base(base, tuned)
-        if adapters.is_peft(base):
-            raise LayerkeepError(f"The base has an adapter of its own. {adapters.USE_WHOLE}")
+        if variants.is_peft(base):
+            raise LayerkeepError(f"The base has an adapter of its own. {variants.USE_WHOLE}")
         _check_classes(base, tuned)
+        kinship.require_same_quantised("both models", base, tuned)
+        if moved := kinship.moved_under_adapter(base, tuned):
+            raise LayerkeepError(
+                f"The adapter sits on other weights than the base's, such as {moved}. {kinship.SAME_BASE} If "
+                f"it is, the adapter's initialisation changed them, as PiSSA's does. {variants.USE_WHOLE}"
+            )
         self.model = sharing_copy(tuned)
         self.tensors = kinship.float_tensors(self.model)
         self.before: dict[str, Tensor] = {}
@@ -89,10 +95,10 @@ class Update:
         for name, tensor in self.tensors.items():
             after, before = tensor.data, earlier.get(plain_name(name))
             # PEFT runs its trained copy of a module in place of the original.
-            if is_original(name) or adapters.is_idle(self.model, name):
+            if is_original(name) or variants.is_idle(self.model, name):
                 continue
             if is_adapter_part(name):
-                before = adapters.without_effect(self.model, name, after)
+                before = variants.without_effect(self.model, name, after)
             elif before is None or (before.shape != after.shape and not kinship.has_grown(before, after)):
                 raise kinship.misfit("the tuned model", plain_name(name), before, after)
             else:
@@ -103,12 +109,6 @@ class Update:
                     continue
             self.before[name], self.after[name] = before, after
         kinship.require_related("the tuned model", matched, self.tensors)
-        frozen = [name for name in self.after if is_adapted_weight(name)]
-        if moved := [name for name in frozen if matched[name].shape == self.after[name].shape]:
-            raise LayerkeepError(
-                f"The adapter sits on other weights than the base's, such as {plain_name(moved[0])}. "
-                f"{kinship.SAME_BASE}"
-            )
 
     def _move_statistics_into_scales(self) -> None:
         """BatchNorm gives the tuned model's outputs from the base's statistics, with another scale and shift.
@@ -144,9 +144,9 @@ def _grown(before: Tensor, after: Tensor, is_table: bool) -> Tensor:
 
 
 def _check_adapters(tuned: nn.Module) -> None:
-    if obstacle := adapters.obstacle(tuned):
-        raise LayerkeepError(f"{obstacle} {adapters.USE_WHOLE}")
-    if adapters.is_merged(tuned):
+    if obstacle := variants.obstacle(tuned):
+        raise LayerkeepError(f"{obstacle} {variants.USE_WHOLE}")
+    if variants.is_merged(tuned):
         raise LayerkeepError("The adapter is merged into its base weights. Call unmerge_adapter() first.")
 
 

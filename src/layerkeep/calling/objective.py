@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.variants import virtual_tokens
 from layerkeep.calling.batches import (
     Batch,
     Entries,
@@ -70,7 +71,7 @@ class Objective:
         """As given, or as inferred at the first prediction that needs it."""
         self._forward, self._loss, self._is_likelihood_given = forward, loss, likelihood is not None
         self._reading = reading
-        self._virtual_tokens = _virtual_tokens(self.model)
+        self._virtual_tokens = virtual_tokens(self.model)
         self._has_unbounded_targets = False
 
     def survey(self, batches: Iterable[Batch]) -> None:
@@ -226,11 +227,3 @@ def _targets_of(batch: Batch) -> Any:
 
 def _is_unbounded(targets: Any) -> bool:
     return isinstance(targets, Tensor) and not bool(((targets >= 0) & (targets <= 1)).all())
-
-
-def _virtual_tokens(model: nn.Module) -> int:
-    """The length of the prompt that PEFT puts before the tokens."""
-    for module in model.modules():
-        if hasattr(type(module), "active_peft_config"):
-            return getattr(module.active_peft_config, "num_virtual_tokens", 0) or 0
-    return 0

@@ -1,15 +1,16 @@
 """`layerkeep merge`"""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 import layerkeep as lk
-from layerkeep.cli.checkpoint_options import Base, BaseWeights, MaxLength, Out, Seed
+from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxLength, Out, Seed
 from layerkeep.cli.notices import only_results_on_stdout, stderr
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag
-from layerkeep.cli.output import print_json, print_line
+from layerkeep.cli.output import print_json, print_line, stdout
 from layerkeep.system.errors import LayerkeepError
 
 
@@ -41,6 +42,7 @@ def merge(
     weights: BaseWeights = None,
     input_column: InputColumn = None,
     max_length: MaxLength = None,
+    likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
     as_json: JsonFlag = False,
@@ -48,6 +50,7 @@ def merge(
     """Join several fine-tunings of one base into one model."""
     from layerkeep.kinds.classifier import class_names
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
+    from layerkeep.repairing.merged_settings import merged_processor
     from layerkeep.system.devices import choose_device
 
     if len(tuned) < 2 or len(data) != len(tuned):
@@ -56,7 +59,7 @@ def merge(
             "Write: layerkeep merge BASE A B --data DATA_A DATA_B --out DIR"
         )
     checkpoint_writing.require_free(out, (base, *tuned, *data))
-    place = choose_device(device)
+    place, reports = choose_device(device), []  # type: ignore[var-annotated]
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned[0])
         read = checkpoint_data.read_data(data, kind, data_dir, input_column)
@@ -64,14 +67,18 @@ def merge(
             base, tuned, kind, read[0], place, weights, needs_head=False
         )
         checkpoints.require_one_vocabulary(tunings)
+        processor = merged_processor(start.processor, [tuning.processor for tuning in tunings])
         pairs = [
             (tuning.model, checkpoint_data.batches_for(tuning, own, max_length))
             for tuning, own in zip(tunings, read, strict=True)
         ]
         with stderr.status("Merging"):
-            merged = lk.merge(start.model, pairs, samples=samples, seed=seed)
-        checkpoint_writing.write_checkpoint(merged, tunings[0], out)
+            merged = lk.merge(
+                start.model, pairs, samples=samples, seed=seed, likelihood=likelihood, report=reports.append
+            )
+        checkpoint_writing.write_checkpoint(merged, replace(tunings[0], processor=processor), out)
     if as_json:
-        print_json({"out": str(out), "tunings": tuned, "classes": class_names(merged)})
+        print_json({"out": str(out), "tunings": tuned, "classes": class_names(merged)} | reports[0].to_dict())
     else:
+        stdout.print(str(reports[0]), soft_wrap=True)
         print_line(f"Merged {len(tuned)} tunings into {out}.")

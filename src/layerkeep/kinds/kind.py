@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from layerkeep.adapters.variants import inner_model
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import TARGET_KEYS
 from layerkeep.calling.prediction import Prediction, output_tensor
@@ -104,5 +105,4 @@ def is_attended(sample: Mapping[str, Tensor]) -> Tensor:
 
 def takes(model: Any, keyword: str) -> bool:
     """Whether the forward method of the model, or of the one inside PEFT, names that argument."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return keyword in inspect.signature(type(inner).forward).parameters
+    return keyword in inspect.signature(type(inner_model(model)).forward).parameters

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors.torch import save_model
 
+from layerkeep.adapters.variants import is_peft
 from layerkeep.apps.classifier.export import weights as export
 from layerkeep.models import loading
 from layerkeep.models.checkpoints import Checkpoint
@@ -32,7 +33,7 @@ def require_free(out: Path, inputs: Iterable[str]) -> None:
 def write_checkpoint(model: Any, like: Checkpoint, out: Path) -> None:
     """With the configuration and the preprocessing of `like`."""
     model = model.cpu()
-    is_adapter = hasattr(model, "peft_config")
+    is_adapter = is_peft(model)
     if like.library == "layerkeep" and not is_adapter:
         export.export_classifier(model, out)
         return
@@ -59,6 +60,10 @@ def _timm_config(model: Any, source: str) -> str:
     config = json.loads(file.read_text(encoding="utf-8")) | {"num_classes": model.num_classes}
     if "num_classes" in config.get("model_args", {}):
         config["model_args"]["num_classes"] = model.num_classes
+    own = {
+        key: model.pretrained_cfg[key] for key in loading.TIMM_PREPROCESSING if key in model.pretrained_cfg
+    }
+    config["pretrained_cfg"] |= own
     if names := model.pretrained_cfg.get("label_names"):
         config["label_names"] = names
     return json.dumps(config, indent=2) + "\n"

@@ -35,6 +35,8 @@ class Checkpoint:
     """A Transformers model's tokenizer or image processor."""
     stored_dtype: torch.dtype | None = None
     adapter_has_embeddings: bool = False
+    lacking: frozenset[str] = frozenset()
+    """The weights that its files do not hold, which are random."""
 
 
 def kind_of_tuning(base: str, tuned: str) -> Kind:
@@ -96,7 +98,7 @@ def open_checkpoints(
             return opened(base, Path(source)) if _needs_base(source) else opened(source)
         found = opened(base, weights, "own" if needs_head else "new")
         processor = _processor(source, examples) if found.library == "transformers" else None
-        model, has_embeddings = peft_folders.with_adapter(found.model, base, source)
+        model, has_embeddings = peft_folders.with_adapter(found.model, base, source, found.lacking)
         return replace(found, model=model, processor=processor, adapter_has_embeddings=has_embeddings)
 
     first = opened(base, weights, "own" if needs_head else "optional")
@@ -196,9 +198,14 @@ def _from_transformers(
         )
     if not has_head and head == "optional":
         auto = transformers.AutoModel
-    options: dict[str, Any] = {"may_lack": lambda *_: False} if has_head else {}
-    model = loading.load_transformers(auto, source, config, weights, dtype=dtype, **options)
-    return Checkpoint(model, "transformers", source, _processor(source, examples))
+    lacking = set()
+
+    def may_lack(model: Any, name: str) -> bool:
+        lacking.add(name)
+        return not has_head and loading.outside_body(model, name)
+
+    model = loading.load_transformers(auto, source, config, weights, may_lack, dtype=dtype)
+    return Checkpoint(model, "transformers", source, _processor(source, examples), lacking=frozenset(lacking))
 
 
 def _processor(source: str, examples: Examples | None) -> Any:

@@ -21,6 +21,9 @@ from layerkeep.models.features import as_network
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 
+TIMM_PREPROCESSING = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
+"""The keys of a timm model's `pretrained_cfg` that say how it takes an image."""
+
 
 def timm_name(source: str, kind: str) -> str | None:
     """What `timm.create_model` calls the model, or None if it is one for Transformers."""
@@ -82,7 +85,7 @@ def auto_classifier(kind: str) -> Any:
     return getattr(library("transformers", "hf"), Classifier(None).auto_class(kind))
 
 
-def _outside_body(model: Any, name: str) -> bool:
+def outside_body(model: Any, name: str) -> bool:
     body = "" if model.base_model is model else f"{model.base_model_prefix}."
     return not name.startswith(body) or "pooler." in name
 
@@ -92,7 +95,7 @@ def load_transformers(
     source: str,
     config: Any,
     weights: Path | None = None,
-    may_lack: Callable[[Any, str], bool] = _outside_body,
+    may_lack: Callable[[Any, str], bool] = outside_body,
     **options: Any,
 ) -> Any:
     """`auto.from_pretrained`, which by itself would leave the weights that it cannot find random."""

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import nn
 from layerkeep.adapters.names import PREFIX, is_lora, plain_name
 from layerkeep.kinds import kind_of
 from layerkeep.models import loading
-from layerkeep.system.errors import LayerkeepError, LayerkeepWarning
+from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.extras import library
+from layerkeep.system.user_text import listing
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -26,10 +28,11 @@ def task_of(folder: str) -> str | None:
     return _config(folder).get("task_type")
 
 
-def with_adapter(model: Any, base: str, folder: str) -> tuple[Any, bool]:
+def with_adapter(model: Any, base: str, folder: str, lacking: Set[str]) -> tuple[Any, bool]:
     """`model`, which is `base` and is changed, inside a PeftModel, and whether the folder holds embeddings.
 
-    PEFT can store the frozen ones beside an adapter, as it must if their tokens were changed.
+    PEFT can store the frozen ones beside an adapter, as it must if their tokens were changed. `lacking` are
+    the model's weights that the base does not hold.
     """
     if not (Path(folder) / WEIGHTS).is_file():
         raise LayerkeepError(
@@ -38,13 +41,18 @@ def with_adapter(model: Any, base: str, folder: str) -> tuple[Any, bool]:
         )
     trained_on = _config(folder).get("base_model_name_or_path") or base
     if not (Path(base).exists() or ".py:" in base) and Path(trained_on).name != Path(base).name:
-        message = f"{folder} says that it was trained on {trained_on}, and the base is {base}."
-        warnings.warn(message, LayerkeepWarning, stacklevel=2)
+        warn(f"{folder} says that it was trained on {trained_on}, and the base is {base}.")
     peft = library("peft", "hf")
     failure = f"The models do not belong together: the adapter {folder} does not fit {base}"
     with loading.explained_error(failure, "Give the model that it was trained on as the base."):
         with safe_open(Path(folder) / WEIGHTS, "pt") as stored:
             shapes = {key: stored.get_slice(key).get_shape() for key in stored.keys()}  # noqa: SIM118
+        if lost := lacking - set(map(plain_name, shapes)):
+            raise LayerkeepError(
+                f"Neither {base} nor {folder} holds {listing(sorted(lost))}, which training drew at random. "
+                "Save the trained model whole after merge_and_unload(), or train with those layers in "
+                "modules_to_save."
+            )
         _resize(model, shapes)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what they would say is checked below

@@ -1,6 +1,7 @@
 """The output layer of a merge of classifiers, which has every class of every tuning once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,8 +31,15 @@ class MergedHead:
         """Whether all tunings have the same classes in the same order, as in any other layer."""
         return all(list(rows) == self._classes for rows in self._rows)
 
-    def install(self, model: Any, moments: Sequence[Tensor]) -> None:
-        """A class is solved among the tunings that have it, so one with a single owner stays as it is."""
+    @contextmanager
+    def seen_by(self, tuning: int, model: nn.Module) -> Iterator[None]:
+        """Within the block, `model` gives only that tuning's classes, in its order."""
+        places = [self._classes.index(key) for key in self._rows[tuning]]
+        with model.get_submodule(self.path).register_forward_hook(lambda _, __, logits: logits[..., places]):
+            yield
+
+    def install(self, model: Any, moments: Sequence[Tensor] | None) -> None:
+        """A class is solved among the tunings that have it, or without moments averaged among them."""
         layer = model.get_submodule(self.path)
         has_bias = layer.bias is not None
         matrices = [
@@ -45,8 +53,11 @@ class MergedHead:
         joined = matrices[0].new_empty(len(self._classes), matrices[0].shape[1])
         for owners, places in by_owners.items():
             parts = [matrices[n][[self._rows[n][self._classes[place]] for place in places]] for n in owners]
-            blend = Blend([moments[n] for n in owners], [1.0] * len(owners), has_bias)
-            joined[places] = blend.matrix(parts).to(joined)
+            if moments is None:
+                joined[places] = torch.stack([part.to(joined) for part in parts]).mean(0)
+            else:
+                blend = Blend([moments[n] for n in owners], [1.0] * len(owners), has_bias)
+                joined[places] = blend.matrix(parts).to(joined)
         layer.weight.data, layer.out_features = joined[:, : layer.in_features].contiguous(), len(joined)
         if has_bias:
             layer.bias.data = joined[:, -1].contiguous()

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layerkeep.assessing.adapters import is_transposed
+from layerkeep.adapters.variants import is_transposed, receiver_of_inputs
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
@@ -122,9 +122,7 @@ def _run(
 
     with ExitStack() as stack, torch.no_grad(), suppress(_Enough):
         for path in hooks:
-            # DoRA also calls its A on an identity matrix, so there the inputs are the adapted layer's.
-            adapted = model.get_submodule(path.rpartition(".lora_A.")[0])
-            layer = adapted if getattr(adapted, "lora_magnitude_vector", None) else model.get_submodule(path)
+            layer = receiver_of_inputs(model, path)
             stack.enter_context(layer.register_forward_pre_hook(partial(call, path), with_kwargs=True))
         objective.predict(batch)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.assessing.adapters import is_transposed
+from layerkeep.adapters.variants import is_transposed
 from layerkeep.system.errors import NotFiniteError
 
 _SHRINKAGE = 0.03

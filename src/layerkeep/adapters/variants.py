@@ -1,12 +1,11 @@
-"""PEFT's adapters: which kinds can be taken apart, and merging the others."""
+"""Which adapters a model has, and what each of their tensors does."""
 
-import copy
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters.layers import is_readable
 from layerkeep.adapters.names import (
     is_adapter_part,
     is_copy,
@@ -15,10 +14,7 @@ from layerkeep.adapters.names import (
     is_magnitude,
     layer_and_adapter,
 )
-from layerkeep.assessing.sharing import sharing_copy, tied_ends, untie
 from layerkeep.system.errors import LayerkeepError
-
-_MOVING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 USE_WHOLE = "Merge the adapter with merge_and_unload(), and give the whole model."
 
@@ -30,6 +26,11 @@ def is_transposed(layer: nn.Module) -> bool:
 
 def is_peft(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
+
+
+def inner_model(model: Any) -> Any:
+    """The model inside a PeftModel. Any other is its own."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def is_wrapped(model: nn.Module) -> bool:
@@ -60,6 +61,11 @@ def without_effect(model: nn.Module, name: str, value: Tensor) -> Tensor:
     if not is_magnitude(name):
         return value if is_down_factor(name) else torch.zeros_like(value)
     frozen = owner_of(model, name)[0].get_base_layer()
+    if not is_readable(frozen.weight):
+        raise LayerkeepError(
+            f"DoRA's magnitudes need the weight under {name}, which is quantised or offloaded. Load the "
+            "base whole, for instance in bfloat16, and put the adapter on that."
+        )
     weight = frozen.weight.data
     by_output = weight.T if is_transposed(frozen) or isinstance(frozen, nn.Embedding) else weight.flatten(1)
     lengths: Tensor = by_output.to(value).norm(dim=1)
@@ -71,52 +77,32 @@ def obstacle(model: nn.Module) -> str | None:
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA":
             return f"The adapter is {config.peft_type.value}, and not LoRA."
-    if start := _moving_start(model):
-        return f"The adapter's initialisation ({start}) changed the weights under it."
     for name, _ in model.named_parameters() if is_peft(model) else ():
         if (is_lora(name) and not is_adapter_part(name)) or "trainable_tokens" in name:
             return f"The adapter is more than LoRA: it has {name}."
     return None
 
 
-def as_whole(role: str, model: Any) -> nn.Module:
-    """A copy with the adapter merged into its weights. A model without an adapter stays itself."""
-    if not is_peft(model):
-        return model  # type: ignore[no-any-return]
-    if not hasattr(model, "merge_and_unload"):
-        raise LayerkeepError(
-            f"The adapter of {role} cannot be merged into its weights. Give a PeftModel whose adapter "
-            "changes weights, as LoRA does and a learned prompt does not."
-        )
-    own = copy.deepcopy(model)
-    ends = tied_ends(own.get_base_model())
-    if any(hasattr(end, "base_layer") for end in ends):  # merging into one would change the other too
-        untie(own.get_base_model())
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        whole: nn.Module = own.merge_and_unload()
-    vars(whole).pop("peft_config", None)
-    return whole.requires_grad_()
-
-
-def without_adapter(model: Any) -> nn.Module:
-    """The model that an adapter was put into, on the same storage."""
-    trains_biases = any(getattr(own, "bias", "none") != "none" for own in model.peft_config.values())
-    if trains_biases or _moving_start(model) or is_merged(model):
-        raise LayerkeepError(
-            "PEFT has changed the weights of the model that is given as the base. Load the base again."
-        )
-    own = sharing_copy(model.get_base_model() if hasattr(model, "get_base_model") else model)
-    for parent in own.modules():
-        for name, child in list(parent.named_children()):
-            inner = child.get_base_layer() if hasattr(child, "get_base_layer") else child  # type: ignore[operator]
-            setattr(parent, name, getattr(inner, "original_module", inner))
-    vars(own).pop("peft_config", None)
-    return own
-
-
-def _moving_start(model: nn.Module) -> str | None:
-    starts = (
-        str(getattr(own, "init_lora_weights", "")) for own in getattr(model, "peft_config", {}).values()
+def adds_products(model: nn.Module) -> bool:
+    """Whether each adapted layer only adds B·A to its weight. Activated LoRA does so after its invocation."""
+    configs = getattr(model, "peft_config", {}).values()
+    if any(getattr(config, "alora_invocation_tokens", None) for config in configs):
+        return True
+    variants = (
+        getattr(part, "lora_variant", None) or hasattr(part, "parameter_name") for part in model.modules()
     )
-    return next((start for start in starts if start.startswith(_MOVING_STARTS)), None)
+    return not obstacle(model) and not any(variants)
+
+
+def receiver_of_inputs(model: nn.Module, path: str) -> nn.Module:
+    """The layer itself. DoRA also calls its A on an identity matrix, so for that it is the adapted layer."""
+    adapted = model.get_submodule(path.rpartition(".lora_A.")[0])
+    return adapted if getattr(adapted, "lora_magnitude_vector", None) else model.get_submodule(path)
+
+
+def virtual_tokens(model: nn.Module) -> int:
+    """The length of the learned prompt that goes before the tokens."""
+    for module in model.modules():
+        if hasattr(type(module), "active_peft_config"):
+            return getattr(module.active_peft_config, "num_virtual_tokens", 0) or 0
+    return 0
