@@ -135,5 +135,5 @@ def test_the_best_adapter_comes_back_with_its_drift(tmp_path):
 
 def test_a_keeper_with_nothing_consolidated_is_told_what_to_do(tmp_path):
     model = llama()
-    with pytest.warns(lk.LayerkeepWarning, match=r"nothing is protected.*KeeperCallback\(\)"):
+    with pytest.raises(lk.LayerkeepError, match=r"nothing is protected.*KeeperCallback\(\)"):
         trainer(tmp_path, [KeeperCallback(lk.Keeper(model))], model, max_steps=1).train()

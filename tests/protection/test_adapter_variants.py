@@ -104,12 +104,12 @@ def test_an_adapter_is_merged_and_another_added_while_attached():
     assert keeper.forecast().total < 0.5 * before
 
 
-def test_another_kind_of_adapter_on_a_frozen_layer_is_named():
+def test_another_kind_of_adapter_on_a_frozen_layer_is_refused():
     model = perceptron()
     model[0].requires_grad_(False)
     keeper = consolidated(model)
     get_peft_model(model, IA3Config(target_modules=["0"], feedforward_modules=[]))
-    with pytest.warns(lk.LayerkeepWarning, match="ia3.*unprotected"):
+    with pytest.raises(lk.LayerkeepError, match=r"ia3.*nothing that trains"):
         keeper.penalty()
 
 

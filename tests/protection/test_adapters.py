@@ -203,14 +203,15 @@ def test_an_adapter_on_a_layer_without_curvature_is_named():
     model = with_lora(perceptron(), target_modules=["0"])
     keeper = consolidated(model)
     adapted(model.merge_and_unload())
-    with pytest.warns(lk.LayerkeepWarning, match=r"2\.lora_A.*unprotected"):
+    with pytest.warns(lk.LayerkeepWarning, match=r"2\.lora_A.*held near"):
         keeper.penalty()
 
 
 @pytest.mark.parametrize("settings", [{"importance": "fisher"}, {"importance": "mas"}, {"anchor": "each"}])
-def test_where_a_fresh_factor_gets_no_importance_a_warning_says_so(settings):
-    with pytest.warns(lk.LayerkeepWarning, match="lora_A.*no importance"):
-        consolidated(adapted(), **settings)
+def test_a_factor_before_one_that_is_still_zero_has_an_importance(settings):
+    keeper = consolidated(model := adapted(), **settings)
+    shift_(model.base_model.model[2].lora_A, 0.1)
+    assert keeper.penalty() > 0
 
 
 class Int8Linear(nn.Linear):

@@ -99,8 +99,9 @@ def test_other_frozen_weights_are_named_by_the_forecast():
     model = with_own_adapter()
     keeper = consolidated(model)
     nn.init.normal_(model[2].layer.bias)
-    with pytest.warns(lk.LayerkeepWarning, match=r"'2\.layer\.bias': frozen, and changed"):
+    with pytest.raises(lk.LayerkeepError, match=r"'2\.layer\.bias': frozen, and changed"):
         keeper.forecast()
+    assert not keeper.can_forecast
 
 
 @pytest.mark.parametrize(

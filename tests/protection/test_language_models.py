@@ -167,8 +167,8 @@ def test_lora_added_later_is_protected_or_named_and_its_state_loads(importance):
     if importance == "kronecker":
         assert keeper.penalty() > before
     else:
-        with pytest.warns(lk.LayerkeepWarning, match="lora_A.*added to protected layers"):
-            assert keeper.penalty() == before
+        with pytest.raises(lk.LayerkeepError, match=r"lora_A.*added to protected layers"):
+            keeper.penalty()
     keeper.consolidate([batch])
     shift_(adapted, 0.1)
     loaded = lk.Keeper(copy.deepcopy(model))

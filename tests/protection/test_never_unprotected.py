@@ -1,4 +1,4 @@
-"""A model is protected once, or its user is told."""
+"""A model is protected once, or the run is stopped."""
 
 import copy
 
@@ -72,25 +72,11 @@ def use(keeper, model, way):
 
 @both_forms
 @pytest.mark.parametrize("way", ["attach", "penalty"])
-def test_a_layer_unfrozen_later_is_named_once(importance, way):
+def test_training_with_nothing_consolidated_is_refused(importance, way):
     model = perceptron()
-    model[0].requires_grad_(False)
-    keeper = consolidated(model, importance=importance)
-    use(keeper, model, way)
-    model[0].requires_grad_(True)
-    with pytest.warns(lk.LayerkeepWarning, match=r"'0\.weight'.*frozen at consolidation") as caught:
-        use(keeper, model, way)
-    assert len(caught) == 1
-    keeper.consolidate(task(1))
-    assert "0.weight" in keeper.structure
-
-
-@both_forms
-@pytest.mark.parametrize("way", ["attach", "penalty"])
-def test_training_with_nothing_consolidated_warns(importance, way):
-    model = perceptron()
-    with pytest.warns(lk.LayerkeepWarning, match="Nothing is consolidated"):
+    with pytest.raises(lk.LayerkeepError, match="Nothing is consolidated"):
         use(lk.Keeper(model, importance=importance), model, way)
+    assert_identical(weights_of(model), weights_of(perceptron()))
 
 
 @both_forms
@@ -101,7 +87,7 @@ def test_a_second_optimizer_is_noticed_and_a_layer_left_alone_is_not(importance)
     train(model, head, task(1), 5)
     model.load_state_dict(weights_of(model))
     train(model, head, task(1), 5)
-    with pytest.warns(lk.LayerkeepWarning, match=r"'0\.weight'.*outside the attached optimizer"):
+    with pytest.raises(lk.LayerkeepError, match=r"'0\.weight'.*outside the attached optimizer"):
         for _ in range(4):
             train(model, head, task(1), 1)
             rest.step()

@@ -27,6 +27,8 @@ def measuring(model: nn.Module) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             # The model, a part of it or forward= may be compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if any(_is_recurrent(module) for module, _ in modes):
+            stack.enter_context(_without_cudnn())
         stack.enter_context(_without_reentrant_checkpoints())
         stack.enter_context(_restoring_buffers(model))
         try:
@@ -52,6 +54,21 @@ def same_random_numbers(model: nn.Module) -> Iterator[None]:
         for device in _accelerators(model):
             stack.enter_context(torch.random.fork_rng(devices=[device], device_type=device.type))
         yield
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    scripted = module.original_name if isinstance(module, torch.jit.ScriptModule) else None
+    return isinstance(module, nn.RNNBase) or scripted in ("RNN", "LSTM", "GRU")
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent kernels have no derivative in eval mode, and no second derivative at all."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def _accelerators(model: nn.Module) -> set[torch.device]:

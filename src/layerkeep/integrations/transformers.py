@@ -86,7 +86,7 @@ class KeeperCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         logs = kwargs["logs"]
-        if not (self._keeper and self._keeper.can_forecast and logs.keys() & {"loss", "train_loss"}):
+        if not (self._keeper and logs.keys() & {"loss", "train_loss"} and self._keeper.can_forecast):
             return
         # Frequent logs take fewer probes, so that they stay cheap beside the steps.
         samples = max(_FEWEST_PROBES_A_LOG, state.global_step - self._last_logged)

@@ -35,10 +35,12 @@ class Binding:
         """As `_last_seen`, before copies have traded names."""
         self._wrapped: tuple[str, ...] = ()
         self._uncovered_copies: set[int] = set()
+        self.computed: list[str] = []
+        """The protected weights that have been pruned or reparametrised."""
         self._warned: set[str] = set()
         self.held_whole: Memory | None = None
         """A memory that was taken on before the model was sharded."""
-        self._checked: tuple[Memory | None, list[str]] = None, []
+        self._checked: tuple[Memory | None, list[str], list[str]] = None, [], []
 
     def parameters(self, memory: Memory) -> dict[str, nn.Parameter]:
         """The model's parameters by name, checked against `memory`, whose terms follow them."""
@@ -50,6 +52,7 @@ class Binding:
             memory.probes.update({name: probes.dealt() for name, probes in memory.probes.items()})
         protected = dict.fromkeys(name for term in memory.terms for name in term.names)
         missing = [name for name in protected if name not in parameters]
+        self.computed = []
         if missing:
             parameters = self._under_old_names(parameters, missing, protected)
         self._last_named = dict(parameters)
@@ -99,32 +102,30 @@ class Binding:
                         "Use the model that the state was made for. To widen it, load the state first."
                     )
 
-    def warn_of_gaps(self, memory: Memory, parameters: Mapping[str, Tensor]) -> None:
+    def exposed(self, memory: Memory, parameters: Mapping[str, Tensor]) -> list[str]:
+        """The trainable parameters that the old tasks use and no term covers.
+
+        They were frozen at every consolidation, or have been added to a consolidated layer since.
+        """
         covered = {name for term in memory.adapters for up, down, _ in term.factors for name in (up, down)}
         trainable = [
             name for name, value in parameters.items() if value.requires_grad and name not in covered
         ]
         if self._checked[0] is memory and self._checked[1] == trainable:
-            return
-        frozen = set(map(plain_name, memory.frozen)) - set(map(plain_name, memory.protected_names()))
-        if unfrozen := [name for name in trainable if plain_name(name) in frozen]:
-            self.warn_once(
-                f"{quoted_listing(unfrozen)}: frozen at consolidation and trainable now, so unprotected. "
-                "Freeze them again, or unfreeze them before consolidate()."
-            )
+            return self._checked[2]
+        protected = set(memory.protected_names())
+        frozen = set(map(plain_name, memory.frozen)) - set(map(plain_name, protected))
         known = {plain_name(name) for layer in memory.layers for name in layer.parameters} | frozen
-        adapters = [
-            name
-            for name in trainable
-            if id(parameters[name]) in self._uncovered_copies
-            or (plain_name(name) not in known and (name.startswith(self._wrapped) or _is_inside(name, known)))
-        ]
-        if adapters:
-            self.warn_once(
-                f"{quoted_listing(adapters)}: added to protected layers since the last consolidation, so "
-                "unprotected by the penalty. Consolidate the old data with them in place."
-            )
-        self._checked = memory, trainable
+
+        def is_exposed(name: str) -> bool:
+            if plain_name(name) in frozen or id(parameters[name]) in self._uncovered_copies:
+                return True
+            is_added = name.startswith(self._wrapped) or _is_inside(name, known)
+            return is_added and plain_name(name) not in known
+
+        names = [name for name in trainable if name not in protected and is_exposed(name)]
+        self._checked = memory, trainable, names
+        return names
 
     def warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._warned:
@@ -161,12 +162,13 @@ class Binding:
     ) -> None:
         """Pruning and parametrisations keep the parameter, but the layer no longer uses it as it is."""
         raw = {id(value) for name, value in now.items() if name.endswith(_RAW_WEIGHT)}
-        if names := [
+        self.computed = [
             name for name in protected if id(before[name]) in raw and not name.endswith(_RAW_WEIGHT)
-        ]:
+        ]
+        if self.computed:
             self.warn_once(
-                f"{quoted_listing(names)}: pruned or reparametrised since the last consolidation. The "
-                "penalty cannot see what that changes. Consolidate with a new Keeper on the model as it is."
+                f"{quoted_listing(self.computed)}: pruned or reparametrised since the last consolidation. "
+                "The penalty cannot see what that changes. Consolidate the model as it is with a new Keeper."
             )
 
     def _follow_copies(self, parameters: dict[str, nn.Parameter], protected: Collection[str]) -> None:

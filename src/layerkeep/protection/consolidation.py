@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from layerkeep.protection import batchnorm
 from layerkeep.protection.adapter_terms import AdapterTerm
 from layerkeep.protection.calibration import drift_factor
 from layerkeep.protection.deep_calibration import concert_factor
+from layerkeep.protection.gates import with_gated_branches
 from layerkeep.protection.importances.registry import FinishedTask
 from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.model_check import frozen_fingerprints
@@ -28,8 +30,7 @@ from layerkeep.protection.protector import Protector
 from layerkeep.protection.task_probes import Split, TaskProbes
 from layerkeep.protection.terms import Term, count_blocks
 from layerkeep.schedules import Measured, layer_weights, relative_to_median
-from layerkeep.system.errors import LayerkeepError, warn
-from layerkeep.system.user_text import quoted_listing
+from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.wrappers import named_parameters
 
 _CALIBRATION_BATCHES = 3
@@ -82,7 +83,8 @@ class Consolidation:
         for term in terms:
             refuse_overflow(term.names[0], term.anchor)
         if settings.method.needs_data:
-            _warn_of_free_factors(terms, parameters)
+            again = partial(settings.method.measure, replace(finished))
+            terms = with_gated_branches(terms, again, parameters, self.task.seed)
         probes = self._probes()
         factor = self._mean_drift_factor(terms, finished.adapters, parameters)
         concert = self._mean_concert_factor(terms, parameters)
@@ -240,15 +242,3 @@ class Consolidation:
 def _renaming(source: Mapping[str, Tensor], target: Mapping[str, Tensor]) -> dict[str, str]:
     by_identity = {id(value): name for name, value in target.items()}
     return {name: by_identity[id(value)] for name, value in source.items()}
-
-
-def _warn_of_free_factors(terms: Sequence[Term], parameters: Mapping[str, Tensor]) -> None:
-    """Before a weight that is still zero, as in a fresh adapter, every gradient is zero."""
-    free = [term.names[0] for term in terms if term.anchor.ndim > 1 and not term.values.any()]
-    if free and any(value.ndim > 1 and not value.any() for value in parameters.values()):
-        warn(
-            f"{quoted_listing(free)}: no importance, and so unprotected, because the weights that follow "
-            "are still zero, as in a fresh adapter. PEFT's LoRA on linear layers is protected by the default "
-            "importance and anchor. Otherwise give probes=, or consolidate after some training.",
-            stacklevel=4,
-        )

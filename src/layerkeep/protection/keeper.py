@@ -37,6 +37,7 @@ from layerkeep.system.checks import check_count
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.sharding.gathering import gathering
+from layerkeep.system.user_text import quoted_listing
 from layerkeep.system.wrappers import named_parameters
 
 if TYPE_CHECKING:
@@ -147,8 +148,8 @@ class Keeper:
     @property
     def can_forecast(self) -> bool:
         """Whether there is an old task, and curvature or probes to measure its drift with."""
-        memory, method = self._protector.memory, self._protector.settings.method
-        return bool(memory.tasks) and (method.is_curvature or len(memory.probes) == len(memory.tasks))
+        with self._protector.guarding("forecasting"):
+            return self._protector.forecast_obstacle() is None
 
     @property
     def strength(self) -> float:
@@ -300,15 +301,16 @@ class Keeper:
         protector, memory = self._protector, self._protector.memory
         if samples is not None:
             check_count("samples", samples)
-        if not memory.tasks or len(memory.probes) < len(memory.tasks):
-            protector.settings.require_curvature("Without probes, the forecast")
-            protector.warn_of_unseen_drift()
-        if not memory.tasks:
-            raise LayerkeepError("There is no old task to forecast for. Call consolidate(data) first.")
         with protector.guarding("forecasting", "Lower samples=." if memory.probes else ""):
-            protector.model_check.in_full(memory, may_refuse=False)
+            if obstacle := protector.forecast_obstacle():
+                raise LayerkeepError(obstacle)
             if len(memory.probes) < len(memory.tasks):  # probes measure the drift in any weight
-                protector.binding.warn_of_gaps(memory, protector.parameters())
+                protector.warn_of_unseen_drift()
+                if exposed := protector.binding.exposed(memory, protector.parameters()):
+                    protector.binding.warn_once(
+                        f"{quoted_listing(exposed)}: frozen at consolidation, or added to protected layers "
+                        "since. The forecast counts their moves only from the first protected step."
+                    )
             return forecast_drift(protector, samples)
 
     def state_dict(self, *, whole: bool | None = None) -> dict[str, Tensor]:

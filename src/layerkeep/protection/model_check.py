@@ -75,7 +75,7 @@ class ModelCheck:
 
     def in_full(self, memory: Memory, may_refuse: bool) -> None:
         self.look_again()
-        if not (changed := self._changed_frozen_weights(memory)):
+        if not (changed := self.changed_frozen_weights(memory)):
             return
         cause = f"{quoted_listing(changed)}: frozen, and changed since the last consolidation"
         if not (reset := self._reset_weights(memory, is_trained=False)):
@@ -95,7 +95,7 @@ class ModelCheck:
 
     def at_attach(self, memory: Memory, is_trained: bool) -> None:
         """It only warns, since the right weights may yet be loaded before the first step."""
-        if self._changed_frozen_weights(memory):
+        if self.changed_frozen_weights(memory):
             self.in_full(memory, may_refuse=False)
         elif reset := self._reset_weights(memory, is_trained):
             self._binding.warn_once(
@@ -104,7 +104,7 @@ class ModelCheck:
                 "afresh, add it under a new name."
             )
 
-    def _changed_frozen_weights(self, memory: Memory) -> list[str]:
+    def changed_frozen_weights(self, memory: Memory) -> list[str]:
         """Less those under LoRA terms, which follow a merge by themselves."""
         binding, fingerprints = self._binding, memory.fingerprints
         binding.adapters.look_again()

@@ -12,6 +12,7 @@ from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds import objective_of
 from layerkeep.protection.adapter_terms import adapter_energies
 from layerkeep.protection.binding import Binding
+from layerkeep.protection.holding import with_holds
 from layerkeep.protection.memory import Memory
 from layerkeep.protection.model_check import ModelCheck
 from layerkeep.protection.placement import Placement
@@ -23,6 +24,7 @@ from layerkeep.schedules import layer_weights
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.out_of_memory import explaining_memory
+from layerkeep.system.user_text import quoted_listing
 
 
 class Protector:
@@ -75,18 +77,55 @@ class Protector:
     def parameters(self) -> dict[str, nn.Parameter]:
         return self.binding.parameters(self.memory)
 
-    def parameters_to_protect(self) -> dict[str, nn.Parameter]:
-        """As `parameters`, with a warning for whatever training would leave unprotected."""
-        parameters = self.parameters()
-        if not self.memory.tasks and not self.settings.method.record_step:
-            self.binding.warn_once(
-                "Nothing is consolidated yet, so nothing is protected. "
-                "Call keeper.consolidate(data) on the old task before training on a new one. Under "
-                "Trainer, KeeperCallback() without a Keeper does that for a language model."
+    def parameters_to_protect(self, has_kl_term: bool = False) -> dict[str, nn.Parameter]:
+        """As `parameters`, before they are trained. Whatever would go unprotected is held or refused."""
+        parameters, memory = self.parameters(), self.memory
+        if not memory.tasks and not self.settings.method.record_step:
+            raise LayerkeepError(
+                "Nothing is consolidated yet, so nothing is protected. Train the first task without the "
+                "Keeper, and then call keeper.consolidate(data). Under Trainer, KeeperCallback() without a "
+                "Keeper does that for a language model."
             )
-        self.model_check.in_turn(self.memory, parameters)
-        self.binding.warn_of_gaps(self.memory, parameters)
+        self.model_check.in_turn(memory, parameters)
+        if has_kl_term:  # which reaches every weight that the probes do
+            return parameters
+        if memory.tasks and not memory.has_quadratic:
+            raise LayerkeepError(
+                "This Keeper protects only by the KL term on its probes, which is not at work here. Use "
+                "attach(optimizer), with a distillation above 0."
+            )
+        if exposed := self.binding.exposed(memory, parameters):
+            self._hold(exposed, parameters)
         return parameters
+
+    def _hold(self, names: list[str], parameters: Mapping[str, Tensor]) -> None:
+        cause = f"{quoted_listing(names)}: frozen at consolidation, or added to protected layers since"
+        remedy = "Consolidate the old data with them trainable, or give it probes= and use attach()."
+        if not any(parameters[name].requires_grad for name in self.memory.protected_names()):
+            raise LayerkeepError(f"{cause}, so the Keeper can protect nothing that trains. {remedy}")
+        memory = with_holds(self.memory, names, parameters, self.binding.placement)
+        self.adopt(self.settings, memory, self.training)
+        self.binding.warn_once(
+            f"{cause}, so their importance is unknown. They are held near their present values in every "
+            f"direction, and will learn little. {remedy}"
+        )
+
+    def forecast_obstacle(self) -> str | None:
+        """Why the drift can be neither measured nor extrapolated."""
+        memory, settings = self.memory, self.settings
+        if memory.tasks and len(memory.probes) == len(memory.tasks):
+            return None
+        if not settings.method.is_curvature:
+            return settings.without_curvature("Without probes, the forecast")
+        if not memory.tasks:
+            return "There is no old task to forecast for. Call consolidate(data) first."
+        if changed := self.model_check.changed_frozen_weights(memory) or self.binding.computed:
+            return (
+                f"{quoted_listing(changed)}: frozen, and changed since the last consolidation, or else "
+                "reparametrised. Without probes the forecast cannot see that drift. Compare the two models "
+                "with layerkeep.audit, or consolidate again."
+            )
+        return None
 
     def warn_of_unseen_drift(self) -> None:
         if self.settings.batchnorm == "update" and self.memory.batchnorms:

@@ -85,12 +85,11 @@ class KeeperSettings:
         )
         return f"{new}, not with {old}" if names else ""
 
-    def require_curvature(self, feature: str) -> None:
-        if not self.method.is_curvature:
-            raise LayerkeepError(
-                f"{feature} needs curvature, and importance={self.importance!r} is not that. "
-                f"Use one of: {names_with('is_curvature')}."
-            )
+    def without_curvature(self, feature: str) -> str:
+        return (
+            f"{feature} needs curvature, and importance={self.importance!r} is not that. "
+            f"Use one of: {names_with('is_curvature')}."
+        )
 
     def check_sharded(self, distributed: bool) -> None:
         if not distributed:
@@ -117,7 +116,8 @@ class KeeperSettings:
             raise LayerkeepError(f"exact=True is for {names_with('takes_exact')}, not {given}. Leave it out.")
 
     def _check_budget(self) -> None:
-        self.require_curvature("A budget")
+        if not self.method.is_curvature:
+            raise LayerkeepError(self.without_curvature("A budget"))
         if self.strength is not None:
             raise LayerkeepError("A budget sets the strength by itself. Give budget or strength, not both.")
         if self.anchor != "last":

@@ -1,6 +1,6 @@
 """Trial moves of a model's weights, and the drift that they cause."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -48,6 +48,16 @@ def random_gradient(
             pull = prediction.family.random_gradient(rows, prediction.uniforms(seed, chunk.indices))
             sums.add(along(prediction, pull).sum())
     return dict(zip(names, map(as_whole, sums.totals()), strict=True))
+
+
+def normal_noise(parameters: Mapping[str, Tensor], names: Iterable[str], seed: int) -> dict[str, Tensor]:
+    """The same on any rank and device."""
+    generator, noise = torch.Generator().manual_seed(seed % 2**64), {}
+    for name in sorted(names):
+        weight = parameters[name].data
+        numbers = torch.randn(weight.shape, generator=generator, device="cpu")
+        noise[name] = kept_like(numbers.to(weight.device, weight.dtype), weight)
+    return noise
 
 
 def stepped(

@@ -100,11 +100,11 @@ def test_each_task_has_a_budget_of_its_own_and_a_strength_ends_it(importance):
     assert keeper.forecast().total > 0.005
 
 
-def test_a_budget_that_the_schedule_defeats_is_reported():
+def test_a_budget_that_the_schedule_defeats_is_refused():
     model = perceptron()
     stepper = OPTIMIZERS["sgd"](model)
     consolidated(model, budget=1e-5, schedule=lk.Step(1, 0)).attach(stepper)
-    with pytest.warns(lk.LayerkeepWarning, match="cannot be met"):
+    with pytest.raises(lk.LayerkeepError, match="cannot be met"):
         train(model, stepper, NEW, 5)
 
 

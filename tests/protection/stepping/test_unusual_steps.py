@@ -1,4 +1,4 @@
-"""Steps that are not a plain `optimizer.step()` are protected, or named."""
+"""Steps that are not a plain `optimizer.step()` are protected, or refused."""
 
 import pytest
 import torch
@@ -27,12 +27,12 @@ SECOND = {
 
 
 @pytest.mark.parametrize("kind", SECOND)
-def test_a_second_optimizer_is_named_at_its_first_step(kind):
+def test_a_second_optimizer_is_refused_at_its_first_step(kind):
     model = perceptron()
     optimizer = torch.optim.SGD(model[4].parameters(), 0.01)
     with consolidated(model).attach(optimizer):
         train(model, optimizer, task(1), 2)
-        with pytest.warns(lk.LayerkeepWarning, match="outside the attached optimizer"):
+        with pytest.raises(lk.LayerkeepError, match="outside the attached optimizer"):
             SECOND[kind](model).step()
 
 
@@ -46,11 +46,11 @@ def test_optimizers_of_unprotected_weights_raise_no_alarm_and_no_hook_is_left():
 
 
 @pytest.mark.parametrize(("stepped", "cause"), [(False, "never called"), (True, "outside the attached")])
-def test_updates_by_hand_are_named(stepped, cause):
+def test_updates_by_hand_are_refused(stepped, cause):
     model = perceptron()
     optimizer = torch.optim.SGD(model[4].parameters(), 0.1)
     with (
-        pytest.warns(lk.LayerkeepWarning, match=rf"'0\.weight'.*{cause}"),
+        pytest.raises(lk.LayerkeepError, match=rf"'0\.weight'.*{cause}"),
         consolidated(model).attach(optimizer),
     ):
         for _ in range(3):
@@ -58,6 +58,15 @@ def test_updates_by_hand_are_named(stepped, cause):
             model[0].weight.data -= model[0].weight.grad
             if stepped:
                 optimizer.step()
+
+
+def test_weights_that_are_only_loaded_give_no_error():
+    model = perceptron()
+    with (
+        pytest.warns(lk.LayerkeepWarning, match="never called"),
+        consolidated(model).attach(torch.optim.Adam(model.parameters())),
+    ):
+        model[0].reset_parameters()
 
 
 class Wrapper(torch.optim.Optimizer):

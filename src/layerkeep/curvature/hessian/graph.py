@@ -1,13 +1,12 @@
 """One chunk's forward and backward pass, recorded so that it can be differentiated again and again."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import Objective
@@ -15,16 +14,6 @@ from layerkeep.calling.prediction import Prediction
 from layerkeep.curvature.hessian.fast_convolution import FastConvolutions
 from layerkeep.curvature.hessian.plain_operators import plain_operators
 from layerkeep.system.errors import LayerkeepError
-
-
-@contextmanager
-def twice_differentiable(model: nn.Module) -> Iterator[None]:
-    """Fused attention and cuDNN's recurrent kernels have no second derivative, so do without them."""
-    with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-        yield
 
 
 def summed_loss(

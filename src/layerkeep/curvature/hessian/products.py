@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import same_random_numbers
@@ -15,7 +16,7 @@ from layerkeep.calling.sampling import Sample
 from layerkeep.curvature.hessian.chunking import batches_of, bytes_per_sample, even_size, probe_batch
 from layerkeep.curvature.hessian.finite_differences import wrong_layers
 from layerkeep.curvature.hessian.first_guess import first_guess
-from layerkeep.curvature.hessian.graph import GradientGraph, derivatives, summed_loss, twice_differentiable
+from layerkeep.curvature.hessian.graph import GradientGraph, derivatives, summed_loss
 from layerkeep.layers import Layer
 from layerkeep.system.errors import LayerkeepError, NotFiniteError, warn
 from layerkeep.system.out_of_memory import explaining_memory, raise_if_out_of_memory
@@ -232,7 +233,7 @@ def open_hessian(
     with (
         explaining_memory("multiplying by the Hessian", "Lower the memory limit, or the size of the inputs."),
         full_precision(objective.model, copy_frozen=False),
-        twice_differentiable(objective.model),
+        sdpa_kernel(SDPBackend.MATH),  # fused attention has no second derivative
     ):
         hessian = Hessian(objective, sample, layers, memory_gib, fast)
         try:

@@ -25,7 +25,10 @@ class Handle:
         Args:
             settle: With False the weights are not touched, and an update that is due stays in the state.
         """
-        self._step.detach(settle)
+        if settle:
+            self._step.finish()
+        else:
+            self._step.detach(settle=False)
 
     def __enter__(self) -> Self:
         return self

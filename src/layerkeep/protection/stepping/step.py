@@ -39,13 +39,15 @@ class ProtectedStep:
         self._protector, self._optimizer, self._ranks = protector, innermost(optimizer), ranks
         self._can_pull = has_known_step_size(self._optimizer)
         self.check(protector.settings)
-        if not self._held():
+        if not self._held(protector.parameters()):
             raise LayerkeepError(
                 "The optimizer holds none of this model's parameters. Build it from the model that the "
                 "Keeper was given, and not from a copy."
             )
         self._sizes, self._diagonal, self._paths = StepSizes(self._optimizer), DiagonalPull(), PathRecorder()
         self._distillation: Distillation | None = None
+        self._parameters: Mapping[str, Tensor] = {}
+        """The model's, during a step."""
         self._outside = OutsideChanges(protector)
         self._unprotected = UnprotectedSteps(protector, self._optimizer)
         self._unhook = hook_steps(self._optimizer, self, self._unprotected)
@@ -61,7 +63,7 @@ class ProtectedStep:
         """The task's gradients are ready, times `gradient_scale`. The result joins a closure's loss."""
         remedy = "Lower the batch size, or set distillation=0." if self._distillation else ""
         with self._protector.guarding("protecting a step", remedy):
-            self._outside.notice_before_step()
+            self._check_the_model()
             self._prepare_strength(gradient_scale)
             self._note_starting_point(gradient_scale)
             self._add_kl_gradient(gradient_scale)
@@ -72,14 +74,20 @@ class ProtectedStep:
         protector = self._protector
         with protector.guarding("protecting a step"):
             self._count_step()
-            parameters = protector.parameters_to_protect()
-            self._outside.notice_new_parameters(parameters)
+            parameters, self._parameters = self._parameters or protector.parameters(), {}
             if self._pull(parameters):
                 strength_rule(protector).after_update(self._ranks)
             self._record_path()
             self._outside.watch(parameters)
 
     # Before the update
+
+    def _check_the_model(self) -> None:
+        """It may have been reloaded, grown, adapted or unfrozen since the last step."""
+        self._outside.notice_before_step()
+        has_kl_term = bool(self._distillation and self._protector.settings.distillation)
+        self._parameters = self._protector.parameters_to_protect(has_kl_term)
+        self._outside.notice_new_parameters(self._parameters)
 
     def _prepare_strength(self, gradient_scale: Tensor | float) -> None:
         def norm() -> float:
@@ -92,7 +100,7 @@ class ProtectedStep:
         protector = self._protector
         self._sizes.before_step()
         if protector.memory.adapters and strength_rule(protector).is_searched:
-            start_from_here(protector.memory.adapters, protector.parameters(), protector.training.pulls)
+            start_from_here(protector.memory.adapters, self._parameters, protector.training.pulls)
         if protector.settings.method.record_step:
             ascending = ascending_ids(self._optimizer)
             self._paths.begin(self._held(), gradient_scale, ascending, protector.training.paths)
@@ -101,19 +109,23 @@ class ProtectedStep:
         if self._distillation is None:
             return
         protector, held = self._protector, self._held()
-        weight = protector.settings.distillation * strength_rule(protector).value
+        strength, share = strength_rule(protector).value, protector.settings.distillation
+        # Where the quadratic is missing, the term has to do all of the work.
+        alone = set(protector.binding.exposed(protector.memory, self._parameters) if share else ())
         by_layer, used = protector.parameter_weights(), protector.training.probes_used
-        weights = {name: weight * by_layer.get(name, 1.0) for name in held}
+        weights = {
+            name: strength * (max(share, 1) if name in alone else share) * by_layer.get(name, 1.0)
+            for name in held
+        }
         add_to_gradients(self._optimizer, self._distillation.gradients(held, weights, used, gradient_scale))
 
     def _add_penalty_gradient(self, gradient_scale: Tensor | float) -> Tensor | None:
         protector = self._protector
         if self._can_pull or not protector.memory.has_quadratic:
             return None
-        parameters = protector.parameters_to_protect()
-        held = [parameter for parameter in self._held(parameters).values() if parameter.requires_grad]
+        held = [parameter for parameter in self._held().values() if parameter.requires_grad]
         with torch.enable_grad():
-            penalty = protector.penalty(parameters, strength_rule(protector).value)
+            penalty = protector.penalty(self._parameters, strength_rule(protector).value)
             gradients = torch.autograd.grad(gradient_scale * penalty, held, allow_unused=True)
         pairs = zip(held, gradients, strict=True)
         add_to_gradients(self._optimizer, ((value, found) for value, found in pairs if found is not None))
@@ -240,6 +252,11 @@ class ProtectedStep:
             training = self._protector.training
             # The next optimizer has other step sizes.
             training.pulls = PullState(training.pulls.steps_since_pull, training.pulls.rates)
+
+    def finish(self) -> None:
+        """As `detach`, after training that met no error."""
+        if self.is_attached:
+            self.detach()
             with self._protector.guarding("completing the last update"):
                 self._unprotected.look()
 
@@ -256,5 +273,5 @@ class ProtectedStep:
         self._distillation = None
 
     def _held(self, parameters: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        ids, parameters = held_ids(self._optimizer), parameters or self._protector.parameters()
+        ids, parameters = held_ids(self._optimizer), parameters or self._parameters
         return {name: value for name, value in parameters.items() if id(value) in ids}

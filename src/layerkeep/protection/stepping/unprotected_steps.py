@@ -1,4 +1,4 @@
-"""Noticing protected weights that are trained, but not by the attached optimizer's `step()`."""
+"""Refusing protected weights that are trained, but not by the attached optimizer's `step()`."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -50,18 +50,23 @@ class UnprotectedSteps:
     def look(self) -> None:
         has_stepped = self._steps > 0
         held = held_ids(self._optimizer) if has_stepped else set()
-        moved = [
-            name
+        moved = {
+            name: value
             for name, value, before in self._start
             if value.requires_grad and id(value) not in held and before.differs_from(value)
-        ]
-        if moved and not has_stepped:
-            self._protector.binding.warn_once(
-                f"{quoted_listing(moved)}: moved, although the attached optimizer's step() was never called, "
-                "so unprotected. Attach to the optimizer that steps, or add keeper.penalty() to the loss."
+        }
+        if not moved or (has_stepped and any(map(is_hooked, self._entered))):
+            return
+        self._start = []
+        message = _outside_training(list(moved))
+        if not has_stepped:
+            message = (
+                f"{quoted_listing(list(moved))}: moved, although the attached optimizer's step() was never "
+                "called, so unprotected. Attach to the optimizer that steps, or use keeper.penalty()."
             )
-        elif moved and not any(map(is_hooked, self._entered)):
-            self._warn_of_outside_training(moved)
+        if any(value.grad is not None for value in moved.values()):
+            raise LayerkeepError(message)
+        self._protector.binding.warn_once(message)  # without gradients, they may only have been loaded
 
     def before_other(self, other: Optimizer) -> None:
         if other is not self._optimizer:
@@ -76,20 +81,21 @@ class UnprotectedSteps:
         if self._entered.get(other) != self._steps:  # it wraps the attached one
             stepped -= held_ids(self._optimizer)
         if self._others.get(other) != (mark := (id(self._protector.memory), len(stepped))):
-            self._others[other] = mark
             if names := [name for name, value in self._protected().items() if id(value) in stepped]:
-                self._warn_of_outside_training(names)
-
-    def _warn_of_outside_training(self, names: list[str]) -> None:
-        self._protector.binding.warn_once(
-            f"{quoted_listing(names)}: trained outside the attached optimizer, so unprotected. If that has "
-            "been replaced, attach to the new one. With several optimizers, add keeper.penalty() to the loss "
-            "in place of attach().",
-            topic="trained outside",
-        )
+                self._start = []  # it has been said
+                raise LayerkeepError(_outside_training(names))
+            self._others[other] = mark
 
     def _protected(self) -> dict[str, Tensor]:
         with suppress(LayerkeepError):  # a model that no longer fits is named at the attached step
             parameters = self._protector.parameters()
             return {name: parameters[name] for name in self._protector.memory.protected_names()}
         return {}
+
+
+def _outside_training(names: list[str]) -> str:
+    return (
+        f"{quoted_listing(names)}: trained outside the attached optimizer, so unprotected. If that has been "
+        "replaced, attach to the new one. With several optimizers, add keeper.penalty() to the loss in place "
+        "of attach(). To train without protection, call keeper.close()."
+    )

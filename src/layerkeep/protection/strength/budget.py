@@ -5,6 +5,7 @@ from collections.abc import Callable
 from layerkeep.protection.forecast import energy_by_layer, forecast_drift
 from layerkeep.protection.strength.rule import StrengthRule
 from layerkeep.system.distributed import Ranks
+from layerkeep.system.errors import LayerkeepError
 
 # Held at a limit, training seeks out what the quadratic underrates, so the limit keeps a margin.
 _LIMIT = 0.7
@@ -47,7 +48,7 @@ class Budget(StrengthRule):
         training.strength = min(following, _STRONGEST) if following >= _WEAKEST else 0.0
         state.energy = energy
         if factor * energy > max(budget, limit):
-            protector.binding.warn_once(
+            raise LayerkeepError(
                 "The budget cannot be met: the drift is in layers that the schedule weighs 0 or that "
                 "this optimizer does not hold. Protect those layers, or raise the budget."
             )
