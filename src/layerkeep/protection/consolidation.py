@@ -12,6 +12,7 @@ from layerkeep.calling.independence import require_independent_samples
 from layerkeep.calling.measuring import unfrozen
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.precision import full_precision
+from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
 from layerkeep.curvature.fisher.diagonal import reached_anywhere, refuse_overflow
 from layerkeep.curvature.hessian.sensitivity import top_eigenvalues
@@ -27,6 +28,7 @@ from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.model_check import frozen_fingerprints
 from layerkeep.protection.probe_state import encode_probes
 from layerkeep.protection.protector import Protector
+from layerkeep.protection.stand_ins import record_stand_ins, stand_ins_of
 from layerkeep.protection.task_probes import Split, TaskProbes
 from layerkeep.protection.terms import Term, count_blocks
 from layerkeep.schedules import Measured, layer_weights, relative_to_median
@@ -46,6 +48,8 @@ class Consolidation:
     split: Split
     task: ConsolidatedTask
     has_forward: bool
+    may_make_stand_ins: bool
+    """Whether the user has left the choice of probes to us."""
 
     @property
     def sample(self) -> Sample | None:
@@ -104,6 +108,7 @@ class Consolidation:
             adapters=self._with_earlier_adapters(finished.adapters),
             probes=probes,
             frozen=frozen,
+            stand_ins=self._stand_ins(),
             fingerprints=frozen_fingerprints(parameters, frozen, used, old),
             relative_eigenvalues=self._relative_eigenvalues(layers, parameters),
         )
@@ -170,7 +175,8 @@ class Consolidation:
         old, newest = memory.concert_factor, 1 / (len(memory.tasks) + 1)
         if self.sample is None or self.split.measuring:
             return old
-        new = concert_factor(self.objective, self.sample, terms, parameters, self.task.seed)
+        has_budget = self.protector.settings.budget is not None
+        new = concert_factor(self.objective, self.sample, terms, parameters, self.task.seed, has_budget)
         return float(old ** (1 - newest) * new**newest) if old and new else new or old
 
     def _with_earlier(self, terms: list[Term], parameters: Mapping[str, Tensor]) -> list[Term]:
@@ -208,6 +214,20 @@ class Consolidation:
             encode_probes(new, "", {})  # what cannot be saved is refused now, while the data is at hand
             probes[self.task.name] = new
         return probes
+
+    def _stand_ins(self) -> dict[str, TaskProbes]:
+        protector, seed = self.protector, self.task.seed
+        found = {
+            name: replace(protector.memory.stand_ins[name], measuring=old.recorded_again(objective, seed))
+            for name, (objective, old) in stand_ins_of(protector).items()
+        }
+        is_wanted = (
+            protector.settings.budget and self.objective.likelihood and not protector.binding.is_sharded()
+        )
+        sample = self.sample if is_wanted and self.may_make_stand_ins and not self.split.measuring else None
+        if sample and (new := record_stand_ins(self.objective, sample, seed)):
+            found[self.task.name] = TaskProbes(new, Probes(), self.has_forward)
+        return found
 
     def _relative_eigenvalues(
         self, layers: Sequence[Layer], parameters: Mapping[str, Tensor]

@@ -1,12 +1,11 @@
 """Measuring how a deep network drifts on samples that it has not seen, from those that it has.
 
 A network is steadier on the samples that it was fitted to than on others. Noise in its weights undoes that
-fit, for any kind of input, so the trial moves start from a noisy copy. They imitate Adam's steps, free and
-held by the penalty, which move the layers in concert.
+fit, for any kind of input, so the trial move starts from a noisy copy. It imitates a step of Adam, which
+moves the layers in concert.
 """
 
 import math
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.sampling import Sample
 from layerkeep.protection.terms import Term, count_blocks
-from layerkeep.protection.trials import random_gradient, stepped, swapped, true_drift
+from layerkeep.protection.trials import normal_noise, random_gradient, stepped, swapped, true_drift
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.sharding.lending import kept_like
 
@@ -26,9 +25,9 @@ _NOISE_DRIFT = 0.3  # nats
 _FIRST_NOISE, _MOST_NOISE = 0.25, 1.0  # as shares of each weight
 _NOISE_ROUNDS = 3
 _TRIAL_DRIFT = 0.05  # nats
-_HELD_FROM = 3  # times the step's mean curvature
 _PULLING, _SIZING, _AIMING, _WATCHING = 32, 48, 16, 96  # samples
 _MOST_UNCERTAINTY_GAINED = 30
+_MARGIN_OF_A_BUDGET = 3  # where that much is gained
 
 
 def in_concert(energies: Iterable[float]) -> float:
@@ -43,7 +42,12 @@ def concert_drift(energies: Iterable[float], factor: float, is_gaussian: bool) -
 
 
 def concert_factor(
-    objective: Objective, sample: Sample, terms: Sequence[Term], parameters: Mapping[str, Tensor], seed: int
+    objective: Objective,
+    sample: Sample,
+    terms: Sequence[Term],
+    parameters: Mapping[str, Tensor],
+    seed: int,
+    has_budget: bool,
 ) -> float | None:
     """True KL over `in_concert`, or None for a shallow network and where it cannot be measured."""
     if count_blocks(terms) <= _MOST_SHALLOW_BLOCKS or objective.likelihood is None:
@@ -55,20 +59,17 @@ def concert_factor(
         with swapped(parameters, stepped(parameters, trials.noise(seed + 1), noise)):
             step = trials.adam_step(seed)
         with swapped(parameters, stepped(parameters, trials.noise(seed), noise)):
-            ratios, uncertainty = (
-                [trials.ratio(step), trials.ratio(_held(step, terms, parameters))],
-                trials.mean_uncertainty(),
-            )
+            ratio, uncertainty = trials.ratio(step), trials.mean_uncertainty()
     except LayerkeepError:
         return None  # The trial overflowed on some rank. The model's own outputs are finite.
-    if uncertainty > _MOST_UNCERTAINTY_GAINED * trials.mean_uncertainty():
-        warn(
-            "The model fits this data so closely that it says little about unseen samples, so the forecast "
-            "and a budget can be off by more than 3 times. Check on data that the model was not trained "
-            "on, which consolidate() takes as probes=."
-        )
-    measured = [ratio for ratio in ratios if ratio]
-    return statistics.geometric_mean(measured) if measured else None
+    if uncertainty <= _MOST_UNCERTAINTY_GAINED * trials.mean_uncertainty():
+        return ratio
+    warn(
+        "The model fits this data so closely that it says little about unseen samples. The forecast can be "
+        "off by more than 3 times, and a budget keeps a wide margin. Check on data that the model was not "
+        "trained on, which consolidate() takes as probes=."
+    )
+    return ratio and ratio * (_MARGIN_OF_A_BUDGET if has_budget else 1)
 
 
 @dataclass
@@ -82,13 +83,9 @@ class _Trials:
 
     def noise(self, seed: int) -> dict[str, Tensor]:
         """Each matrix's weights times standard normal numbers, the same on any rank and device."""
-        generator, noise = torch.Generator().manual_seed(seed % 2**64), {}
-        for name in sorted(name for term in self.terms for name in term.names):
-            if (weight := self.parameters[name].data).ndim > 1:
-                noise[name] = kept_like(
-                    weight * torch.randn(weight.shape, generator=generator, device="cpu").to(weight), weight
-                )
-        return noise
+        weights = {name: self.parameters[name].data for term in self.terms for name in term.names}
+        noise = normal_noise(weights, [name for name, weight in weights.items() if weight.ndim > 1], seed)
+        return {name: kept_like(weights[name] * numbers, weights[name]) for name, numbers in noise}
 
     def noise_size(self, seed: int) -> float:
         """The share of that noise that changes the predictions by about `_NOISE_DRIFT`."""
@@ -138,22 +135,6 @@ class _Trials:
 
     def _drift(self, weights: Mapping[str, Tensor], samples: int) -> float:
         return true_drift(self.objective, self.sample.part(0, samples), self.parameters, weights)
-
-
-def _held(
-    direction: Mapping[str, Tensor], terms: Sequence[Term], parameters: Mapping[str, Tensor]
-) -> Mapping[str, Tensor]:
-    """What a penalty leaves of a step: the parts with little curvature."""
-    energy = sum(_energies(direction, terms))
-    if not 0 < energy < math.inf:
-        return direction
-    limit = _HELD_FROM * 2 * energy / _squared_norm(direction)
-    held: dict[str, Tensor] = {}
-    for term in terms:
-        kept = term.scale(term.read(direction), limit / (limit + term.values))
-        for name, part in zip(term.names, term.unpack(kept), strict=True):
-            held[name] = kept_like(part, parameters[name])
-    return held
 
 
 def _energies(direction: Mapping[str, Tensor], terms: Sequence[Term]) -> list[float]:

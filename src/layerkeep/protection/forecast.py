@@ -11,6 +11,7 @@ from layerkeep.protection.adapter_terms import adapter_energies
 from layerkeep.protection.deep_calibration import concert_drift
 from layerkeep.protection.memory import Memory
 from layerkeep.protection.protector import Protector
+from layerkeep.protection.stand_ins import nonlinear_drift
 from layerkeep.protection.terms import Term
 from layerkeep.system.batched import read_back
 from layerkeep.system.on_demand import fetched
@@ -73,6 +74,7 @@ def forecast_drift(protector: Protector, samples: int | None = None, first: int 
                 drifts.append(probes.measuring.take(places).drift(objective))
     energy, unmeasured = sum(energies.values()), len(memory.tasks) - len(drifts)
     total = (sum(drifts) + unmeasured * memory.drift_factor * energy) / len(memory.tasks)
+    total = max(total, nonlinear_drift(protector))
     # With no energy to go by, the drift comes from outside the protected weights.
     layers = {name: total * own / energy if energy else 0.0 for name, own in energies.items()}
     return Forecast(total, layers, measured=not unmeasured)

@@ -44,6 +44,6 @@ def with_gated_branches(
 
 @torch.no_grad()
 def _opened(gate: Term, drift: float, parameters: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-    noise = {name: each.sign_() for name, each in normal_noise(parameters, gate.names, seed).items()}
+    noise = {name: each.sign_() for name, each in normal_noise(parameters, gate.names, seed)}
     energy = gate.energy(gate.read(noise), gate.values).item()
     return stepped(parameters, noise, math.sqrt(drift / max(energy, drift)))

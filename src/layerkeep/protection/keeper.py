@@ -244,13 +244,13 @@ class Keeper:
                 size = split.importance.size if split.importance else 0
                 task = ConsolidatedTask(name, size, int(seed), likelihood, bool(exact))
                 memory = Consolidation(
-                    protector, objective, split.within(objective), task, bool(forward)
+                    protector, objective, split.within(objective), task, bool(forward), probes is None
                 ).run()
                 ranks.meet()  # so that either all ranks gain the task, or none
                 protector.adopt(with_default_strength(protector.settings, memory), memory, TrainingState())
             if not protector.binding.placement.is_plain:
                 protector.parameters()  # puts the rest of the state in its place
-        if forward and name in memory.probes:
+        if forward and name in memory.probes | memory.stand_ins:
             protector.forwards[name] = forward
         self._follow_memory(trust_weights=False)
 
@@ -420,7 +420,7 @@ class Keeper:
             self._protector.ranks.meet()
             self._adopt(settings, memory, training)
         if forward is not None:
-            by_task = forward if isinstance(forward, Mapping) else dict.fromkeys(memory.probes, forward)
+            by_task = forward if isinstance(forward, Mapping) else dict.fromkeys(self.tasks, forward)
             self._protector.forwards |= by_task
         self._follow_memory(trust_weights=True)
 

@@ -41,6 +41,8 @@ class Memory:
     adapters: list[AdapterTerm] = field(default_factory=list)
     probes: dict[str, TaskProbes] = field(default_factory=dict)
     """By the name of their task."""
+    stand_ins: dict[str, TaskProbes] = field(default_factory=dict)
+    """Made-up inputs that only measure, for the tasks that had a budget and no probes."""
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
     """Of the frozen parameters that the tasks use, by plain name."""
 

@@ -67,6 +67,10 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
             name: encode_probes(probes, f"probes/{number}", tensors)
             for number, (name, probes) in enumerate(memory.probes.items())
         },
+        "stand_ins": {
+            name: encode_probes(probes, f"stand_ins/{number}", tensors)
+            for number, (name, probes) in enumerate(memory.stand_ins.items())
+        },
         "holds_samples": bool(memory.probes),
         "fingerprints": {name: found._asdict() for name, found in memory.fingerprints.items()},
         "progress": progress.numbers(),
@@ -115,6 +119,10 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
             name: decode_probes(description, f"probes/{number}", tensors)
             for number, (name, description) in enumerate(document.get("probes", {}).items())
         },
+        stand_ins={
+            name: decode_probes(description, f"stand_ins/{number}", tensors)
+            for number, (name, description) in enumerate(document.get("stand_ins", {}).items())
+        },
         fingerprints={
             name: Fingerprint(tuple(found["shape"]), list(map(float, found["elements"])))
             for name, found in document.get("fingerprints", {}).items()
@@ -127,7 +135,7 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
 
 def _check(memory: Memory, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
-        if not tensor.is_floating_point() and not name.startswith("probes/"):
+        if not tensor.is_floating_point() and not name.startswith(("probes/", "stand_ins/")):
             raise ValueError(f"{name!r} has the type {tensor.dtype}")
     if bool(memory.tasks) != bool(memory.has_quadratic or memory.probes):
         raise ValueError("it has tasks without importances, or importances without tasks")

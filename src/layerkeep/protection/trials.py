@@ -50,14 +50,17 @@ def random_gradient(
     return dict(zip(names, map(as_whole, sums.totals()), strict=True))
 
 
-def normal_noise(parameters: Mapping[str, Tensor], names: Iterable[str], seed: int) -> dict[str, Tensor]:
-    """The same on any rank and device."""
-    generator, noise = torch.Generator().manual_seed(seed % 2**64), {}
+def normal_noise(
+    parameters: Mapping[str, Tensor], names: Iterable[str], seed: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole, and the same on any rank and device."""
+    generator = torch.Generator().manual_seed(seed % 2**64)
     for name in sorted(names):
         weight = parameters[name].data
-        numbers = torch.randn(weight.shape, generator=generator, device="cpu")
-        noise[name] = kept_like(numbers.to(weight.device, weight.dtype), weight)
-    return noise
+        yield (
+            name,
+            torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device, weight.dtype),
+        )
 
 
 def stepped(

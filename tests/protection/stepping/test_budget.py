@@ -1,4 +1,5 @@
 import copy
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from keeper_cases import (
     train,
     weights_of,
 )
+from torch import nn
 
 import layerkeep as lk
 
@@ -46,32 +48,58 @@ def test_the_budget_is_used_and_kept(trained, importance, optimizer):
     assert F.cross_entropy(model(inputs), targets) < 0.9 * F.cross_entropy(trained(inputs), targets)
 
 
+def of_another_shape(activation, width, seed):
+    torch.manual_seed(1)
+    layers = [nn.Linear(6, width), activation(), nn.Linear(width, width), activation(), nn.Linear(width, 3)]
+    model, old = nn.Sequential(*layers).double(), task(seed, 512, 64)
+    train(model, OPTIMIZERS["sgd"](model), old[:4], 40)
+    return model, old, task(seed + 1, 128)
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize(
-    "is_linearised",
-    [
-        True,
-        pytest.param(
-            False,
-            marks=pytest.mark.xfail(
-                raises=AssertionError,
-                strict=True,
-                reason="most of this drift is not linear in the weights, so the forecast misses it",
-            ),
-        ),
-    ],
-)
-def test_the_drift_on_held_out_data_is_near_the_budget(trained, optimizer, is_linearised):
-    model, (held_out, _) = copy.deepcopy(trained), joined(OLD[4:])
-    keeper, stepper = consolidated(model, OLD[:4], budget=0.05), OPTIMIZERS[optimizer](model)
-    with keeper.attach(stepper):
-        train(model, stepper, NEW, 61)
-    before, after = trained(held_out), model(held_out)
-    if is_linearised:
-        start, end = weights_of(trained), weights_of(model)
-        nudged = {name: start[name].lerp(end[name], 1e-6) for name in start}
-        after = before.lerp(torch.func.functional_call(trained, nudged, held_out), 1e6)
-    assert divergence(before, after) < 2 * 0.05
+@pytest.mark.parametrize("shape", [(nn.Tanh, 100, 0), (nn.ReLU, 100, 4), (nn.Tanh, 30, 4)], ids=str)
+def test_the_budget_holds_on_unseen_data_where_most_drift_is_not_linear_in_the_weights(shape, optimizer):
+    model, old, new = of_another_shape(*shape)
+    held_out, (inputs, targets) = joined(old[4:])[0], joined(new)
+    before, loss = model(held_out), F.cross_entropy(model(inputs), targets)
+    with consolidated(model, old[:4], budget=0.05).attach(stepper := OPTIMIZERS[optimizer](model)):
+        train(model, stepper, new, 61)
+    print("##", divergence(before, model(held_out)), F.cross_entropy(model(inputs), targets) / loss)
+    assert divergence(before, model(held_out)) < 1.5 * 0.05
+    assert F.cross_entropy(model(inputs), targets) < 0.8 * loss
+
+
+def test_with_probes_no_more_than_the_budget_is_measured_at_the_end(trained):
+    keeper = lk.Keeper(model := copy.deepcopy(trained), budget=0.05)
+    keeper.consolidate(OLD[:4], probes=OLD[4:])
+    with keeper.attach(stepper := OPTIMIZERS["adam"](model)):
+        train(model, stepper, NEW, 29)
+    assert 0.025 < keeper.forecast().total <= 0.05
+
+
+def stand_ins(keeper):
+    return [each for name, each in keeper.state_dict().items() if re.fullmatch(r"stand_ins/.*batch\.0", name)]
+
+
+def test_a_stand_in_is_no_sample_and_can_be_refused(trained):
+    (made_up,) = stand_ins(consolidated(trained, OLD[:4], budget=0.05))
+    inputs = joined(OLD[:4])[0]
+    assert torch.cdist(made_up, inputs).min() > 0.1
+    torch.testing.assert_close(made_up.mean(0), inputs.mean(0), atol=0.3, rtol=0)
+    (keeper := lk.Keeper(trained, budget=0.05)).consolidate(OLD[:4], probes=0)
+    assert not stand_ins(keeper) and not stand_ins(consolidated(trained))
+
+
+def test_stand_ins_need_their_forward_again_after_loading(tmp_path):
+    def forward(model, batch):
+        return model(batch[0])
+
+    (keeper := lk.Keeper(model := perceptron(), budget=0.05)).consolidate(task(0), forward=forward)
+    keeper.save(tmp_path / "state")
+    train(model, OPTIMIZERS["adam"](model), NEW, 20)
+    assert lk.Keeper.load(tmp_path / "state", model, forward=forward).forecast() == keeper.forecast()
+    with pytest.warns(lk.LayerkeepWarning, match="forward="):
+        lk.Keeper.load(tmp_path / "state", model).forecast()
 
 
 @both_forms

@@ -55,10 +55,11 @@ class OutsideChanges:
             self._restart_if_back_at_the_start()
         self._has_stepped = True
 
-    def notice_since_step(self) -> None:
+    def notice_since_step(self) -> bool:
         """The update that is due belongs to the weights that were replaced, say by the best epoch's."""
-        if (changed := self._since_last_step()) and not self._were_put_back():
+        if were_replaced := bool((changed := self._since_last_step()) and not self._were_put_back()):
             self._protector.training.pulls.drop(changed)
+        return were_replaced
 
     def notice_new_parameters(self, parameters: Mapping[str, Tensor]) -> None:
         """A name may have passed to another parameter since `watch`, or to none."""

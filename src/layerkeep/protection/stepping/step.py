@@ -48,6 +48,8 @@ class ProtectedStep:
         self._distillation: Distillation | None = None
         self._parameters: Mapping[str, Tensor] = {}
         """The model's, during a step."""
+        self._has_stepped = False
+        """Since the last `settle`."""
         self._outside = OutsideChanges(protector)
         self._unprotected = UnprotectedSteps(protector, self._optimizer)
         self._unhook = hook_steps(self._optimizer, self, self._unprotected)
@@ -137,6 +139,7 @@ class ProtectedStep:
         protector = self._protector
         self._unprotected.count_step()
         protector.training.steps += 1
+        self._has_stepped = True
         if self._distillation:
             protector.training.probes_used += self._distillation.finish_step()
         if self._can_pull and not has_known_step_size(self._optimizer):
@@ -204,14 +207,19 @@ class ProtectedStep:
     def settle(self) -> None:
         """Apply the pull that is due, unless it belongs to weights that have been replaced since."""
         protector = self._protector
-        if not (self._can_pull and protector.training.pulls.rates):
+        has_stepped, self._has_stepped = self._has_stepped, False
+        if not (self._can_pull and (has_stepped or protector.training.pulls.rates)):
             return
         with protector.guarding("completing the last update"):
-            self._outside.notice_since_step()
-            parameters, sizes = protector.parameters(), self._sizes.read(has_stepped=False)
-            with pulling(protector, parameters, sizes, self._outside.unread) as step:
-                self._solve(step, AdapterPull([], [], step), is_due=bool(step.state.rates))
-            self._outside.watch(parameters)
+            were_replaced, parameters = self._outside.notice_since_step(), protector.parameters()
+            if protector.training.pulls.rates:
+                sizes = self._sizes.read(has_stepped=False)
+                with pulling(protector, parameters, sizes, self._outside.unread) as step:
+                    self._solve(step, AdapterPull([], [], step), is_due=True)
+            if not were_replaced:
+                if has_stepped:
+                    strength_rule(protector).settle()
+                self._outside.watch(parameters)
 
     @contextmanager
     def settled(self) -> Iterator[None]:
@@ -224,9 +232,8 @@ class ProtectedStep:
         self._outside.notice_since_step()
         training, parameters = copy.deepcopy(protector.training), protector.parameters()
         device = protector.binding.placement.device
-        weights = {
-            name: local_part(parameters[name]).detach().to(device, copy=True) for name in training.pulls.rates
-        }
+        names = protector.memory.protected_names() if protector.settings.budget else training.pulls.rates
+        weights = {name: local_part(parameters[name]).detach().to(device, copy=True) for name in names}
         try:
             self.settle()
             yield
@@ -262,7 +269,7 @@ class ProtectedStep:
 
     def detach_after(self, error: BaseException) -> None:
         """Other ranks may not have failed, so a sharded model's last update stays due."""
-        ranks = self._protector.ranks
+        ranks, self._has_stepped = self._protector.ranks, False  # the model may be unfit to run
         self.detach(settle=ranks.size == 1)
         if ranks.size > 1:
             ranks.pass_on(error)

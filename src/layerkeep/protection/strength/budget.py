@@ -1,15 +1,22 @@
 """A strength that adapts, so that the drift stays within a budget."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 from layerkeep.protection.forecast import energy_by_layer, forecast_drift
+from layerkeep.protection.stand_ins import nonlinear_drift, part_of_the_move
 from layerkeep.protection.strength.rule import StrengthRule
+from layerkeep.protection.trials import swapped
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
 
 # Held at a limit, training seeks out what the quadratic underrates, so the limit keeps a margin.
 _LIMIT = 0.7
 _MEASURED_LIMIT = 0.9
+_NONLINEAR_LIMIT = 0.45  # on stand-ins, which may show only half of that drift
+_SHORT_MOVE = 0.1  # of the budget
+_NOTCH, _POWER_OF_THE_MOVE, _MOST_STEPS_BACK = 0.98, 4, 12
 _AIM = 0.9  # of the limit
 _FASTEST_RETURN = 0.9  # of the drift after the last update
 _WEAKEST = 1e-3
@@ -30,8 +37,7 @@ class Budget(StrengthRule):
     def search(self, energy_at: Callable[[float], float]) -> float:
         """About the least strength that meets the budget."""
         protector = self._protector
-        training, state, budget = protector.training, protector.training.budget, protector.settings.budget
-        assert budget is not None
+        training, state, budget = protector.training, protector.training.budget, self._budget
         factor = state.drift_factor or protector.memory.drift_factor
         limit = aim = (_LIMIT if state.drift_factor is None else _MEASURED_LIMIT) * budget
         is_gradual = bool(protector.memory.probes or protector.memory.adapters)
@@ -55,6 +61,47 @@ class Budget(StrengthRule):
         return strength
 
     def after_update(self, ranks: Ranks) -> None:
+        protector = self._protector
+        if self._may_be_nonlinear():
+            self._step_back(partial(nonlinear_drift, protector), _NONLINEAR_LIMIT * self._budget, ranks)
+        self._measure_drift_factor(ranks)
+
+    def settle(self) -> None:
+        """Between measurements, the drift may have passed the budget. What is saved must not."""
+        protector, ranks = self._protector, Ranks()
+
+        def drift_on_probes(share: float) -> float:
+            parameters = protector.parameters()
+            with swapped(parameters, part_of_the_move(protector.memory, parameters, share)):
+                return forecast_drift(protector).total
+
+        if self._may_be_nonlinear():
+            self._step_back(partial(nonlinear_drift, protector), _NONLINEAR_LIMIT * self._budget, ranks)
+        if protector.memory.probes and not protector.binding.is_sharded():
+            self._step_back(drift_on_probes, self._budget, ranks)
+
+    @property
+    def _budget(self) -> float:
+        return self._protector.settings.budget or 0.0
+
+    def _may_be_nonlinear(self) -> bool:
+        """Only a move that the penalty has shaped, or a long one, can hide from the quadratic."""
+        memory, training = self._protector.memory, self._protector.training
+        is_long = memory.drift_factor * training.budget.energy > _SHORT_MOVE * self._budget
+        return bool(memory.stand_ins) and (training.strength > 0 or is_long)
+
+    def _step_back(self, drift_at: Callable[[float], float], limit: float, ranks: Ranks) -> None:
+        """Take back a share of the whole move, which works for drift that no strength can hold."""
+        share, parameters = 1.0, self._protector.parameters()
+        for _ in range(_MOST_STEPS_BACK):
+            if not (drift := ranks.gather(drift_at(share))[0]) > limit:
+                for name, weights in part_of_the_move(self._protector.memory, parameters, share).items():
+                    parameters[name].detach().copy_(weights)
+                return
+            # In whole notches, so that ranks whose arithmetic differs arrive at the same weights.
+            share *= _NOTCH ** math.ceil(math.log(max(limit / drift, 1e-3), _NOTCH) / _POWER_OF_THE_MOVE)
+
+    def _measure_drift_factor(self, ranks: Ranks) -> None:
         """Every few steps, set the quadratic against the drift on a few probes, which come in turns."""
         protector = self._protector
         steps, state = protector.training.steps, protector.training.budget

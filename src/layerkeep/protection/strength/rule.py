@@ -30,3 +30,6 @@ class StrengthRule:
 
     def after_update(self, ranks: Ranks) -> None:
         """A step is over, and no pull is due."""
+
+    def settle(self) -> None:
+        """The weights are about to be evaluated or saved, and no pull is due."""

@@ -114,7 +114,7 @@ class Experiment:
         arguments = consolidate_arguments(self.recipe.protection)
         with self._timed("consolidation"), repeatable(seed, self.device), _blaming_the_training():
             self.method.measure(
-                self.keeper.consolidate, task, name=f"task {task + 1}", seed=seed, **arguments
+                self.keeper.consolidate, task, name=f"task {task + 1}", seed=seed, probes=0, **arguments
             )
 
     def evaluate(self, learned: int) -> None:
