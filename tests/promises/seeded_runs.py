@@ -67,7 +67,7 @@ def keeper_run(importance, adam=False, attach=True, **arguments):
             optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
         else:
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
-        if attach:
+        if attach and (number or importance in ("si", "rwalk")):
             with keeper.attach(optimizer):
                 _train(model, optimizer, _task(number))
         else:

@@ -3,9 +3,6 @@
 import pytest
 from promises import commands, seeded_runs
 
-# The first task of each run is attached, so that SI and RWalk see its steps.
-pytestmark = pytest.mark.filterwarnings("ignore:Nothing is consolidated yet")
-
 RECORDED = commands.read_json(commands.HERE / "figures.json")
 
 
