@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
+from layerkeep.repairing.front import Point, default_choice
+
 RECORDS = Path(__file__).with_name("records.jsonl")
 
 
@@ -50,6 +52,15 @@ def language_repairs(results: dict) -> Iterator[list[str]]:
 def classifier_fronts(results: dict) -> Iterator[list[str]]:
     """Each cell is the old and the new accuracy."""
     found = {name: result for name, result in of_kind(results, "repair").items() if "base_accuracy" in result}
+    for (
+        result
+    ) in found.values():  # the choice follows from the front, so a change of its rule needs no new run
+        front = [
+            Point(*(point[key] for key in ("stage", "strength", "loss", "gain", "drift")))
+            for point in result["front"]
+        ]
+        for point, recorded in zip(front, result["front"], strict=True):
+            recorded["chosen"] = point is default_choice(front)
     yield ["result", *found]
     yield ["base", *(f"{100 * result['base_accuracy']:.1f} / 0" for result in found.values())]
     for points in zip(*(result["front"] + result["wise"] for result in found.values()), strict=True):

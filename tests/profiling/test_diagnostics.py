@@ -179,7 +179,12 @@ def test_an_update_that_cannot_be_analysed_is_named():
         lk.analyze_update(model, model.state_dict(), [(x, y)])
     with pytest.raises(lk.LayerkeepError, match=r"no parameter '0\.weight'"):
         lk.analyze_update(model, perceptron()[0], [(x, y)])
+
+
+def test_the_whole_forgetting_includes_changed_statistics():
+    model, x, y = convolutional()
     updated = trained_on_other_labels(model, x, y, 0.1)
-    updated.train()(x)
-    with pytest.warns(lk.LayerkeepWarning, match="running_mean"):
-        lk.analyze_update(model, updated, [(x, y)], coupling=False)
+    updated.train()(3 * x)
+    analysis = lk.analyze_update(model, updated, [(x, y)], coupling=False)
+    before, after = (torch.nn.functional.cross_entropy(each.eval()(x), y).item() for each in (model, updated))
+    assert analysis.whole == pytest.approx(after - before, rel=1e-4) != analysis.measured

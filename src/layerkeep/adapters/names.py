@@ -76,8 +76,3 @@ def layer_and_adapter(name: str) -> tuple[str, str]:
     found = _OWNER.match(name)
     assert found, name
     return found["layer"], found["adapter"]
-
-
-def adapted_weight(name: str) -> str:
-    """The weight that this part of an adapter changes."""
-    return f"{layer_and_adapter(name)[0]}.base_layer.weight"

@@ -1,17 +1,17 @@
 """The data of an audit, a repair or a merge, and how the models are called on it."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
 from layerkeep.calling.batches import Batch
+from layerkeep.calling.layout_advice import explained_misfit
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.sampling import Sample, draw
 from layerkeep.kinds import objective_of
-from layerkeep.system.errors import LayerkeepError, explaining
+from layerkeep.system.errors import LayerkeepError
 
 NOTHING_SCORED = (
     "Every label of the data is -100 or masked. Give data that is scored. If prompts are so long that their "
@@ -30,7 +30,7 @@ def drawn(
     """Without labels or a word on the likelihood, the outputs are read as the logits of classes."""
     objective, sample = first_call(model, data, samples, seed, forward, likelihood)
     objective.survey(chunk.batch for chunk in sample)
-    with _explained_misfit(), measuring(model), torch.no_grad():
+    with explained_misfit(), measuring(model), torch.no_grad():
         batch = sample.first(1).batch
         if not objective.has_likelihood(batch):
             prediction = objective.predict(batch)
@@ -51,7 +51,7 @@ def first_call(
     """The draw and the model's first call on it, which is where data that does not fit shows."""
     objective, sample = objective_of(model, forward, likelihood), draw(data, samples, seed, distributed=False)
     _check_tokens(model, sample)
-    with _explained_misfit(), measuring(model):
+    with explained_misfit(), measuring(model):
         return objective, objective.in_small_chunks(sample)
 
 
@@ -65,10 +65,3 @@ def _check_tokens(model: nn.Module, sample: Sample) -> None:
                 f"The data has the token {int(tokens.max())}, and the model knows only {size}. Use each "
                 "model's own tokenizer. Save an adapter that added tokens with save_embedding_layers=True."
             )
-
-
-def _explained_misfit() -> AbstractContextManager[None]:
-    kinds = RuntimeError, AssertionError, IndexError, TypeError, ValueError
-    return explaining(
-        kinds, "The model fails on this data", "Check that it takes inputs of this kind and size."
-    )

@@ -1,7 +1,8 @@
 """`layerkeep.analyze_update`: a real update's forgetting against its quadratic models."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
-from layerkeep.calling.objective import Forward
+from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.precision import full_precision
 from layerkeep.calling.prediction import Loss, working_dtype
-from layerkeep.calling.sampling import draw
+from layerkeep.calling.sampling import Sample, draw
 from layerkeep.curvature.hessian.eigensolvers import norm
 from layerkeep.curvature.hessian.products import DEFAULT_MEMORY_GIB, Hessian, open_hessian
 from layerkeep.curvature.hessian.sensitivity import (
@@ -27,7 +28,7 @@ from layerkeep.kinds import objective_of
 from layerkeep.layers import LayerSpec
 from layerkeep.profiling.profiler import survey_layers
 from layerkeep.system.checks import checked_number
-from layerkeep.system.errors import LayerkeepError, warn
+from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.text_table import finite_or_none, number, table
 from layerkeep.system.wrappers import named_modules, named_parameters
 
@@ -39,7 +40,9 @@ class UpdateAnalysis:
     """The change of the mean loss under an update Δ, and the paper's models of it."""
 
     measured: float
-    """L(θ + Δ) − L(θ): the forgetting."""
+    """L(θ + Δ) − L(θ): the forgetting that the trainable parameters cause."""
+    whole: float
+    """The updated model's. It differs from `measured` if buffers or frozen parameters changed too."""
     linear: float
     """gᵀΔ, which the paper drops by assuming that θ is a minimum."""
     quadratic: float
@@ -88,6 +91,7 @@ class UpdateAnalysis:
         """All figures, ready for JSON."""
         return {
             "measured": finite_or_none(self.measured),
+            "whole": finite_or_none(self.whole),
             "linear": self.linear,
             "quadratic": self.quadratic,
             "block_diagonal": self.block_diagonal,
@@ -110,7 +114,8 @@ class UpdateAnalysis:
             for name, s in self.eigenvalues.items()
         ]
         totals = {
-            "measured forgetting": self.measured,
+            "measured forgetting": self.whole,
+            "of that, from Δ alone": None if self.whole == self.measured else self.measured,
             "linear term": self.linear,
             "full quadratic": self.quadratic,
             "block-diagonal quadratic": self.block_diagonal,
@@ -180,7 +185,7 @@ def analyze_update(
     checked_number("memory_gib", memory_gib, positive=True)
     for scale in scales:
         checked_number("Each of scales", scale, positive=True)
-    change = _difference(model, updated)
+    change, others = _difference(model, updated)
     objective = objective_of(model, forward, likelihood, loss)
     sample = draw(data, samples, seed)
     with measuring(model), full_precision(model, copy_frozen=False):
@@ -209,6 +214,7 @@ def analyze_update(
             scaled = {t: _loss_at(hessian, change, t) - before for t in sorted({*map(float, scales), 1.0})}
     return UpdateAnalysis(
         measured=scaled[1.0],
+        whole=_whole_rise(objective, sample, change, others) if others else scaled[1.0],
         linear=linear,
         quadratic=quadratic,
         layer_terms=terms,
@@ -219,11 +225,14 @@ def analyze_update(
     )
 
 
-def _difference(model: nn.Module, updated: nn.Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _difference(
+    model: nn.Module, updated: nn.Module | Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Δ, and the new values of the buffers and frozen parameters that changed."""
     if not isinstance(updated, nn.Module | Mapping):
         raise LayerkeepError(f"updated must be a module or a state dict, not {type(updated).__name__}.")
     after = _state(updated) if isinstance(updated, nn.Module) else updated
-    change, unseen = {}, []
+    change, others = {}, {}
     for name, before in _state(model).items():
         other = after.get(name)
         fits = isinstance(other, Tensor) and other.shape == before.shape
@@ -234,7 +243,7 @@ def _difference(model: nn.Module, updated: nn.Module | Mapping[str, Tensor]) -> 
                 and before.is_floating_point()
                 and not other.to(before).equal(before)
             ):
-                unseen.append(name)
+                others[name] = other.detach().to(before, copy=True)
         elif other is None or not fits:
             raise LayerkeepError(
                 f"The updated model has no parameter {name!r} of shape {tuple(before.shape)}. "
@@ -250,13 +259,34 @@ def _difference(model: nn.Module, updated: nn.Module | Mapping[str, Tensor]) -> 
             "The updated parameters equal the model's. Keep copy.deepcopy(model) from before training, "
             "and pass that as the model."
         )
-    if unseen:
-        warn(
-            f"Buffers or frozen parameters changed too, such as {unseen[0]!r}. They are not part of the "
-            "update here, so the forgetting that they cause is not measured.",
-            stacklevel=3,
+    return change, others
+
+
+def _whole_rise(
+    objective: Objective, sample: Sample, change: Mapping[str, Tensor], others: Mapping[str, Tensor]
+) -> float:
+    def mean_loss() -> float:
+        with measuring(objective.model), sample.ranks.together(), torch.no_grad():
+            predictions = (objective.predict(chunk.batch) for chunk in sample)
+            parts = [(each.losses().sum().item(), each.units) for each in predictions]
+        return sample.ranks.total(sum(loss for loss, _ in parts)) / sample.ranks.total(
+            sum(n for _, n in parts)
         )
-    return change
+
+    state, before = _state(objective.model), mean_loss()
+    moved = {name: (state[name].data + delta).to(state[name]) for name, delta in change.items()}
+    with _holding(state, {**others, **moved}):
+        return mean_loss() - before
+
+
+@contextmanager
+def _holding(tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Swapping the storage, unlike adding and subtracting, gives back the very same weights."""
+    with ExitStack() as undo:
+        for name, value in values.items():
+            undo.callback(setattr, tensors[name], "data", tensors[name].data)
+            tensors[name].data = value
+        yield
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
@@ -282,14 +312,9 @@ def _quadratic(hessian: Hessian, delta: Mapping[str, Tensor]) -> float:
 
 def _loss_at(hessian: Hessian, change: Mapping[str, Tensor], scale: float) -> float:
     parameters = {name: p for own in hessian.parameters.values() for name, p in own.items()}
-    # Swapping the storage, unlike adding and subtracting, gives back the very same weights.
-    originals = {name: parameter.data for name, parameter in parameters.items()}
+    moved = {name: parameter.data.add(change[name], alpha=scale) for name, parameter in parameters.items()}
     try:
-        for name, parameter in parameters.items():
-            parameter.data = originals[name].add(change[name], alpha=scale)
-        return hessian.mean_loss()
+        with _holding(parameters, moved):
+            return hessian.mean_loss()
     except LayerkeepError:
         return math.inf  # the samples passed at θ, so it is the outputs that overflowed
-    finally:
-        for name, parameter in parameters.items():
-            parameter.data = originals[name]

@@ -1,8 +1,13 @@
-"""What to tell a user whose batches cannot be cut into samples along the first dimension."""
+"""What to tell a user whose batches do not fit the model, or cannot be cut into samples."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
 from layerkeep.calling.batches import Batch, uncut_shapes
+from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.out_of_memory import raise_if_out_of_memory
 from layerkeep.system.user_text import quoted_listing
 
 SAMPLES_FIRST = (
@@ -11,6 +16,20 @@ SAMPLES_FIRST = (
     "EmbeddingBag, as a list with one tensor for each sample, and join them in forward=. Keep what all "
     "samples share out of the batch."
 )
+
+
+@contextmanager
+def explained_misfit() -> Iterator[None]:
+    """For a model's first call on the data. If that fails, it is the user's mistake, whatever it raises."""
+    try:
+        yield
+    except LayerkeepError:
+        raise
+    except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
+        raise_if_out_of_memory(error)
+        raise LayerkeepError(
+            f"The model fails on this data ({error}). Check that it takes inputs of this kind and size."
+        ) from error
 
 
 def layout_advice(model: nn.Module, batch: Batch) -> str:

@@ -37,7 +37,7 @@ def merge(
         list[str], typer.Option(metavar="DATA...", help="The inputs of each, in the same order.")
     ],
     out: Out,
-    samples: Annotated[int, typer.Option(help="How many to draw of each task.")] = 256,
+    samples: Annotated[int, typer.Option(help="How many of each task to fit on.")] = 256,
     seed: Seed = 0,
     weights: BaseWeights = None,
     input_column: InputColumn = None,

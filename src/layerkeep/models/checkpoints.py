@@ -193,8 +193,8 @@ def _from_transformers(
     has_head = type(stored_kind(config)) is type(kind)
     if not has_head and head == "own":
         raise LayerkeepError(
-            f"{source} is not a {kind.name}, so it has no such "
-            "predictions to drift from. Give two checkpoints that were both trained with their head."
+            f"{source} is not a {kind.name}, so it has no such predictions to drift from. Give two "
+            "checkpoints that were both trained with their head."
         )
     if not has_head and head == "optional":
         auto = transformers.AutoModel

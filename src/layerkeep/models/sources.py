@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,17 @@ from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
 from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.apps.classifier.network.trained import listed_names
 from layerkeep.calling.batches import join
+from layerkeep.calling.layout_advice import explained_misfit
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.precision import full_precision
 from layerkeep.data.examples import Examples
 from layerkeep.kinds import objective_of, stored_kind
+from layerkeep.kinds.classifier import class_names
 from layerkeep.models import loading
 from layerkeep.models.networks import medium_cnn, mlp, small_cnn
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.extras import library
-from layerkeep.system.out_of_memory import raise_if_out_of_memory
 from layerkeep.system.user_text import listing
 
 BUILT_IN = {"small-cnn": small_cnn, "medium-cnn": medium_cnn, "mlp": mlp}
@@ -55,17 +57,14 @@ class ModelWithData:
         return DataLoader(indices, _BATCH_SIZE, collate_fn=self._batch)
 
     def check_fit(self) -> Any:
-        """Gives its result on two samples. A model that fails is the user's mistake, whatever it raises."""
-        try:
-            with measuring(self.model), full_precision(self.model, copy_frozen=False), torch.no_grad():
-                return objective_of(self.model).predict(self._batch([0, self.count - 1])).result
-        except LayerkeepError:
-            raise
-        except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
-            raise_if_out_of_memory(error)
-            raise LayerkeepError(
-                f"The model fails on this data ({error}). Check that it takes inputs of this kind and size."
-            ) from error
+        """Gives its result on two samples."""
+        with (
+            explained_misfit(),
+            measuring(self.model),
+            full_precision(self.model, copy_frozen=False),
+            torch.no_grad(),
+        ):
+            return objective_of(self.model).predict(self._batch([0, self.count - 1])).result
 
     def _batch(self, indices: list[int]) -> Any:
         inputs = self.inputs(indices)
@@ -196,11 +195,12 @@ def classifier_inputs(model: Any, examples: Examples) -> Inputs:
 
 def _from_timm(name: str, examples: Examples, pretrained: bool, other_weights: bool) -> ModelWithData:
     model = loading.load_timm(name, pretrained)
-    if not model.num_classes:
-        model.reset_classifier(_head_size(examples))
-        _warn_of_new_head()
     # The configuration's names are those of its own weights, and may not be those of other ones.
     names = () if other_weights else listed_names(model.pretrained_cfg.get("label_names") or ())
+    is_published = pretrained and name.startswith("hf-hub:")
+    if not model.num_classes or _is_for_other_classes(examples, model.num_classes, names, is_published):
+        model.reset_classifier(_head_size(examples))
+        _warn_of_new_head()
     labels = _labels_for(examples, model.num_classes, names)
     return ModelWithData(model, examples.count, timm_inputs(model, examples), labels)
 
@@ -215,14 +215,17 @@ def _from_transformers(source: str, examples: Examples, pretrained: bool, max_le
     config, auto = loading.load_config(source), loading.auto_classifier(examples.kind)
     kind = stored_kind(config)
     has_head = kind is not None and kind.auto_class(examples.kind) is not None
+    names = class_names(SimpleNamespace(config=config)) or []
     if kind and kind.reads_rows:
         auto, labels = getattr(library("transformers", "hf"), kind.auto_class(examples.kind) or ""), None
-    elif has_head:
-        labels = _labels_for(examples, config.num_labels, [n for _, n in sorted(config.id2label.items())])
+    elif has_head and not (pretrained and _is_for_other_classes(examples, config.num_labels, names, False)):
+        labels = _labels_for(examples, config.num_labels, names)
     else:
-        config.num_labels, labels = _head_size(examples), _require_labels(examples)
+        has_head, config.num_labels, labels = False, _head_size(examples), _require_labels(examples)
     if pretrained:
-        model = loading.load_transformers(auto, source, config)
+        model = loading.load_transformers(
+            auto, source, config, ignore_mismatched_sizes=bool(names) and not has_head
+        )
         if not has_head:
             _warn_of_new_head()
     else:
@@ -262,6 +265,13 @@ def _head_size(examples: Examples) -> int:
     return examples.classes or _require_labels(examples)[0].numel()
 
 
+def _is_for_other_classes(examples: Examples, outputs: int, names: Sequence[str], is_published: bool) -> bool:
+    """Whether the data names some classes, which a larger head was not trained on under those names."""
+    own = examples.class_names or ()
+    is_known = bool(names) or is_published
+    return is_known and 0 < len(own) < outputs and not set(own) <= set(names)
+
+
 def _labels_for(examples: Examples, outputs: int, output_names: Sequence[str] = ()) -> Tensor:
     """The labels as a trained head numbers them, as far as that can be known."""
     labels, names = _require_labels(examples), examples.class_names
@@ -277,6 +287,6 @@ def _labels_for(examples: Examples, outputs: int, output_names: Sequence[str] = 
 
 def _warn_of_new_head() -> None:
     warn(
-        "The checkpoint has no classifier, so it gets a random one. The profile is that of the start of "
-        "fine-tuning; to choose a schedule, profile the model after its first task."
+        "The checkpoint has no classifier for the data's classes, so it gets a random one. The profile is "
+        "that of the start of fine-tuning; to choose a schedule, profile the model after its first task."
     )

@@ -20,6 +20,11 @@ from layerkeep.system.text_table import number, table
 _HELD_OUT_SHARE = 1 / 5
 
 
+def with_held_out(fitted: int) -> int:
+    """How many samples to draw, so that this many are left to fit on."""
+    return int(fitted / (1 - _HELD_OUT_SHARE))
+
+
 class Closeness(NamedTuple):
     drift: float
     """The mean KL divergence from the tuning's predictions."""
@@ -33,8 +38,8 @@ class Task:
     def __init__(self, objective: Objective, sample: Sample, forward: Forward | None) -> None:
         self.objective, self._forward = objective, forward
         count = int(_HELD_OUT_SHARE * sample.size)
-        self.fitted, self.is_held_out = sample.part(count, sample.size), count > 0
-        self.checked = sample.part(0, count) if count else sample
+        self.fitted, self.is_held_out = sample.part(0, sample.size - count), count > 0
+        self.checked = sample.part(sample.size - count, sample.size) if count else sample
         self.likelihood = self._inferred_likelihood()
 
     def closeness(self, merged: nn.Module) -> Closeness:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from layerkeep.models.loading import TIMM_PREPROCESSING, quiet_transformers
+from layerkeep.models.loading import TIMM_PREPROCESSING, explained_error, quiet_transformers
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.user_text import listing
 
 # These follow from the merged weights, or only say where a model came from.
 _IGNORED = re.compile(
@@ -30,11 +31,12 @@ def with_merged_settings(merged: Any, base: Any, tunings: Sequence[Any]) -> Any:
 
     before, *after = (_as_dict(model, "config") for model in (base, *tunings))
     changes, generation = _changes("configuration", before, after), getattr(merged, "generation_config", None)
-    if all(map(_HARMLESS.search, changes)):
+    if all(key == "problem_type" or _HARMLESS.search(key) for key in changes):
         merged.config.update(changes)
     else:  # a module reads most settings only when it is made
         config = type(merged.config).from_dict(after[0] | changes)
-        with quiet_transformers():
+        failure = f"Could not make the merge with the changed {listing(list(changes))}"
+        with explained_error(failure, "Give the tunings the same configuration."), quiet_transformers():
             options = {"config": config, "state_dict": merged.state_dict(), "dtype": merged.dtype}
             merged = type(merged).from_pretrained(None, **options).to(merged.device)
 

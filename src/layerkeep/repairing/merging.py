@@ -12,7 +12,7 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import Forward
 from layerkeep.kinds import kind_of
 from layerkeep.kinds.classifier import class_names, head_path
-from layerkeep.repairing.merge_check import Closeness, MergeReport, Task
+from layerkeep.repairing.merge_check import Closeness, MergeReport, Task, with_held_out
 from layerkeep.repairing.merged_head import MergedHead
 from layerkeep.repairing.merged_settings import with_merged_settings
 from layerkeep.repairing.moments import find_sites, in_groups, measure_moments
@@ -44,7 +44,7 @@ def merge(
     Args:
         base: The model that all tunings started from. It may be an encoder without their heads.
         tunings: Pairs of a tuned model and batches of its task's inputs, which need no labels.
-        samples: How many to draw of each task.
+        samples: How many of each task to fit on. A quarter as many more are drawn for the check.
         seed: For the draw.
         forward: (model, batch) -> outputs, for any other call.
         likelihood: For the check, as in `Keeper.consolidate`. By default "categorical", where that fits.
@@ -80,7 +80,7 @@ def merge(
 
     merged = with_merged_settings(sharing_copy(models[0]), base, models)
     tasks = [
-        Task(*inputs.first_call(model, data, samples, seed, forward, likelihood), forward)
+        Task(*inputs.first_call(model, data, with_held_out(samples), seed, forward, likelihood), forward)
         for model, (_, data) in zip(models, pairs, strict=True)
     ]
     merger = _Merger(merged, tasks, None if head is None or head.is_shared else head)

@@ -44,7 +44,9 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
         return MethodType(_rebound(value.__func__, memo), _rebound(value.__self__, memo))
     if isinstance(value, partial):
         keywords = {key: _rebound(each, memo) for key, each in value.keywords.items()}
-        bound = partial(*(_rebound(each, memo) for each in (value.func, *value.args)), **keywords)
+        bound = partial(
+            _rebound(value.func, memo), *(_rebound(each, memo) for each in value.args), **keywords
+        )
         vars(bound).update(vars(value))
         return bound
     if not isinstance(value, FunctionType):

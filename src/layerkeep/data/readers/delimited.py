@@ -9,6 +9,7 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from layerkeep.data.readers.columns import Columns
 from layerkeep.data.readers.headers import HEAD_ROWS, Row, header_place, under_header, without_empty_end
@@ -36,10 +37,10 @@ def read_delimited(path: Path, columns: Columns) -> tuple[list[str], list[Row]]:
 def _rows(
     path: Path, lines: Iterable[str], separator: str, columns: Columns, quoted: bool = True
 ) -> Iterator[Row]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=separator, quoting=quoting, skipinitialspace=not columns.keeps_spaces, strict=True
-    )  # type: ignore[arg-type, unused-ignore]
+    )
     number = 0
     try:
         for number, cells in enumerate(reader, start=1):

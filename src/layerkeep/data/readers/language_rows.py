@@ -151,7 +151,7 @@ def _row(cells: dict[str, Any], place: str, needs_answers: bool = True, typed: b
     if len(set(map(type, parts.values()))) > 1:
         raise LayerkeepError(f"{place} mixes a text with messages. Give all its columns in one form.")
     asked = [part for name, part in parts.items() if name not in _SCORED]
-    answer = next((part for name, part in parts.items() if name in _SCORED), "")
+    answer: Any = next((part for name, part in parts.items() if name in _SCORED), "")
     if all(isinstance(part, str) for part in parts.values()):
         others = _as_instructed(asked, answer) if "output" in parts else {}
         return LanguageRow("\n".join(asked), answer, place, options, others)
