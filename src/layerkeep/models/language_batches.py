@@ -96,7 +96,11 @@ def _tokens(row: LanguageRow, tokenizer: Any) -> tuple[list[int], list[int]]:
 
     def templated(messages: list[Any], is_open: bool) -> list[int]:
         options = {**row.template_options, "add_generation_prompt": is_open, "tokenize": False}
-        return encoded(tokenizer.apply_chat_template(messages, **options), is_templated=True)
+        text, last = tokenizer.apply_chat_template(messages, **options), messages[-1]
+        # Many templates pass over a role that they do not know.
+        if last["role"] in ("human", "gpt") and "".join(str(last["content"]).split()[-1:]) not in text:
+            raise ValueError(f"it leaves out the role {last['role']}")
+        return encoded(text, is_templated=True)
 
     with explained_error(f"The chat template does not take {row.place}", "Mend or remove the row."):
         prompt = templated(list(row.prompt), True) if row.prompt else []

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import tiny_language_models as tiny
 import tokenizers
+import torch
 import trl
 
 import layerkeep as lk
@@ -197,3 +198,12 @@ def test_a_text_past_the_limit_is_refused(tmp_path, column):
 def test_naming_only_the_prompts_points_to_the_answers(tmp_path):
     with pytest.warns(lk.LayerkeepWarning, match="answers in output"):
         written(tmp_path, [{"input": "w5", "output": "w6"}], text_column="input")
+
+
+def test_a_form_whose_turns_the_template_drops_is_not_chosen(tmp_path):
+    words, model = tiny.tokenizer(), tiny.llama(num_hidden_layers=1)
+    known = "{% for message in messages if message.role in ['user', 'assistant'] %}"
+    words.chat_template = "w20 w21 " + tiny.TEMPLATE.replace("{% for message in messages %}", known)
+    tiny.train(model, tiny.adam(model), [torch.tensor([[20, 21]])] * 10)
+    (row,) = in_trained_form(written(tmp_path, [{"conversations": SHAREGPT}]), model, words, None)
+    assert row.completion == [ASK, REPLY]
