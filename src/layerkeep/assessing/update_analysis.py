@@ -41,8 +41,8 @@ class UpdateAnalysis:
 
     measured: float
     """L(θ + Δ) − L(θ): the forgetting that the trainable parameters cause."""
-    whole: float
-    """The updated model's. It differs from `measured` if buffers or frozen parameters changed too."""
+    whole: float | None = None
+    """The updated model's own forgetting, if buffers or frozen parameters changed too."""
     linear: float
     """gᵀΔ, which the paper drops by assuming that θ is a minimum."""
     quadratic: float
@@ -91,7 +91,7 @@ class UpdateAnalysis:
         """All figures, ready for JSON."""
         return {
             "measured": finite_or_none(self.measured),
-            "whole": finite_or_none(self.whole),
+            "whole": self.whole and finite_or_none(self.whole),
             "linear": self.linear,
             "quadratic": self.quadratic,
             "block_diagonal": self.block_diagonal,
@@ -114,8 +114,8 @@ class UpdateAnalysis:
             for name, s in self.eigenvalues.items()
         ]
         totals = {
-            "measured forgetting": self.whole,
-            "of that, from Δ alone": None if self.whole == self.measured else self.measured,
+            "measured forgetting": self.measured if self.whole is None else self.whole,
+            "of that, from Δ alone": None if self.whole is None else self.measured,
             "linear term": self.linear,
             "full quadratic": self.quadratic,
             "block-diagonal quadratic": self.block_diagonal,
@@ -214,7 +214,7 @@ def analyze_update(
             scaled = {t: _loss_at(hessian, change, t) - before for t in sorted({*map(float, scales), 1.0})}
     return UpdateAnalysis(
         measured=scaled[1.0],
-        whole=_whole_rise(objective, sample, change, others) if others else scaled[1.0],
+        whole=_whole_rise(objective, sample, change, others) if others else None,
         linear=linear,
         quadratic=quadratic,
         layer_terms=terms,
