@@ -30,7 +30,6 @@ class Case(NamedTuple):
     epochs: int
 
 
-# None of these old tasks played a part in choosing the forecast's constants.
 CASES = {
     "banking": Case("banking-0", "banking-1", 1e-4, 5e-3, 4),
     "cartoon": Case("cartoon", "photo", 5e-4, 5e-3, 4),

@@ -45,7 +45,6 @@ def test_nor_does_the_kl_term_of_a_language_model(device):
     assert keeper._protector.training.probes_used and not +counts.reads
 
 
-@pytest.mark.filterwarnings("ignore:Nothing is consolidated")
 @pytest.mark.parametrize("importance", ["si", "rwalk"])
 def test_recording_the_path_reads_nothing_and_does_not_grow_with_the_depth(importance, device):
     operators = []

@@ -113,3 +113,9 @@ def test_only_data_that_is_fitted_too_closely_gives_a_warning():
         consolidated(Deep())
     with pytest.warns(lk.LayerkeepWarning, match="probes="):
         consolidated(overfitted())
+
+
+def test_on_such_data_a_budget_keeps_a_wider_margin():
+    model = overfitted()
+    cautious = consolidated(model, budget=0.1)._protector.memory.concert_factor
+    assert cautious == pytest.approx(3 * factor(model, task(0)))

@@ -38,6 +38,7 @@ _STAND_INS, _SOURCES, _NEIGHBOURS, _FEWEST_SOURCES = 128, 256, 64, 16
 # Mixtures of larger inputs, such as photos, are too unlike them, and too costly to keep and to run.
 _MOST_ELEMENTS = 4096
 _LINEAR_SHARE = 0.25  # of a move, at which the outputs are taken to be still linear in it
+_UNSEEN_OVER_STAND_INS = 2.5  # the most that was seen: mixtures lie nearer the middle of the data
 
 
 def record_stand_ins(objective: Objective, sample: Sample, seed: int) -> Probes | None:
@@ -67,7 +68,7 @@ def nonlinear_drift(protector: Protector, share: float = 1.0) -> float:
         for part in (share, share * _LINEAR_SHARE):
             with swapped(parameters, part_of_the_move(memory, parameters, part)):
                 drifts.append(fmean(probes.drift(objective) for objective, probes in tasks.values()))
-    return drifts[0] - drifts[1] / _LINEAR_SHARE**2
+    return _UNSEEN_OVER_STAND_INS * (drifts[0] - drifts[1] / _LINEAR_SHARE**2)
 
 
 def stand_ins_of(protector: Protector) -> dict[str, tuple[Objective, Probes]]:

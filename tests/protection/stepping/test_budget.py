@@ -64,8 +64,7 @@ def test_the_budget_holds_on_unseen_data_where_most_drift_is_not_linear_in_the_w
     before, loss = model(held_out), F.cross_entropy(model(inputs), targets)
     with consolidated(model, old[:4], budget=0.05).attach(stepper := OPTIMIZERS[optimizer](model)):
         train(model, stepper, new, 61)
-    print("##", divergence(before, model(held_out)), F.cross_entropy(model(inputs), targets) / loss)
-    assert divergence(before, model(held_out)) < 1.5 * 0.05
+    assert divergence(before, model(held_out)) < 1.2 * 0.05
     assert F.cross_entropy(model(inputs), targets) < 0.8 * loss
 
 

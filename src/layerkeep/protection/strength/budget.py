@@ -14,7 +14,6 @@ from layerkeep.system.errors import LayerkeepError
 # Held at a limit, training seeks out what the quadratic underrates, so the limit keeps a margin.
 _LIMIT = 0.7
 _MEASURED_LIMIT = 0.9
-_NONLINEAR_LIMIT = 0.45  # on stand-ins, which may show only half of that drift
 _SHORT_MOVE = 0.1  # of the budget
 _NOTCH, _POWER_OF_THE_MOVE, _MOST_STEPS_BACK = 0.98, 4, 12
 _AIM = 0.9  # of the limit
@@ -61,9 +60,7 @@ class Budget(StrengthRule):
         return strength
 
     def after_update(self, ranks: Ranks) -> None:
-        protector = self._protector
-        if self._may_be_nonlinear():
-            self._step_back(partial(nonlinear_drift, protector), _NONLINEAR_LIMIT * self._budget, ranks)
+        self._limit_nonlinear_drift(ranks)
         self._measure_drift_factor(ranks)
 
     def settle(self) -> None:
@@ -75,8 +72,7 @@ class Budget(StrengthRule):
             with swapped(parameters, part_of_the_move(protector.memory, parameters, share)):
                 return forecast_drift(protector).total
 
-        if self._may_be_nonlinear():
-            self._step_back(partial(nonlinear_drift, protector), _NONLINEAR_LIMIT * self._budget, ranks)
+        self._limit_nonlinear_drift(ranks)
         if protector.memory.probes and not protector.binding.is_sharded():
             self._step_back(drift_on_probes, self._budget, ranks)
 
@@ -84,11 +80,12 @@ class Budget(StrengthRule):
     def _budget(self) -> float:
         return self._protector.settings.budget or 0.0
 
-    def _may_be_nonlinear(self) -> bool:
+    def _limit_nonlinear_drift(self, ranks: Ranks) -> None:
         """Only a move that the penalty has shaped, or a long one, can hide from the quadratic."""
         memory, training = self._protector.memory, self._protector.training
         is_long = memory.drift_factor * training.budget.energy > _SHORT_MOVE * self._budget
-        return bool(memory.stand_ins) and (training.strength > 0 or is_long)
+        if memory.stand_ins and (training.strength > 0 or is_long):
+            self._step_back(partial(nonlinear_drift, self._protector), _LIMIT * self._budget, ranks)
 
     def _step_back(self, drift_at: Callable[[float], float], limit: float, ranks: Ranks) -> None:
         """Take back a share of the whole move, which works for drift that no strength can hold."""
