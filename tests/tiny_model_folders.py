@@ -18,8 +18,8 @@ import layerkeep as lk
 from layerkeep.apps.classifier.folder.manifest import FORMAT_VERSION
 from layerkeep.apps.classifier.learning.options import StartOptions, UpdateOptions
 from layerkeep.apps.classifier.learning.updating import learn_into
+from layerkeep.apps.classifier.learning.user_data import DataReader
 from layerkeep.data.examples import Examples
-from layerkeep.data.readers.sources import read_examples
 
 FIXTURES = Path(__file__).parent / "fixtures"
 COLOURS = {
@@ -48,10 +48,10 @@ def rows_of(kind, colours, each=10):
     return Examples(kind, inputs, several_labels=labels)
 
 
-def write_data(kind, path, colours, each=10):
+def write_data(kind, path, colours, each=10, first=0):
     """An image folder, or a CSV file. `colours` may map each colour to its class's name."""
     names = colours if isinstance(colours, dict) else dict(zip(colours, colours, strict=True))
-    rows = [(sample(kind, colour, n), name) for colour, name in names.items() for n in range(each)]
+    rows = [(sample(kind, colour, first + n), name) for colour, name in names.items() for n in range(each)]
     if kind == "text":
         with path.with_suffix(".csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("text", "label"), *rows])
@@ -83,7 +83,7 @@ def save_start(kind, folder, classes=None):
 
 def learn(folder, data, start=None, **settings):
     chosen = UpdateOptions(device="cpu", **settings)
-    return learn_into(folder, str(data), read_examples, start or StartOptions(), chosen, lambda *_: None)
+    return learn_into(folder, str(data), DataReader(), start or StartOptions(), chosen, lambda *_: None)
 
 
 def two_updates(kind, folder, scratch, **settings):

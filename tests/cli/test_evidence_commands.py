@@ -24,8 +24,8 @@ def folders(tmp_path):
 @pytest.fixture
 def checks(tmp_path):
     """One photo of the red ones is green."""
-    folder = write_data("image", tmp_path / "checks", ["red", "green", "blue"], each=2)
-    sample("image", "green", 5).save(folder / "red" / "<slip>.png")
+    folder = write_data("image", tmp_path / "checks", ["red", "green", "blue"], each=2, first=10)
+    sample("image", "green", 15).save(folder / "red" / "<slip>.png")
     return "checks"
 
 
@@ -72,7 +72,7 @@ def test_checks_with_former_names_still_measure_later_versions(layerkeep, docume
     assert document("compare", "shop", checks)["accuracy"] == [6 / 7, 6 / 7]
     done = layerkeep("compare", "shop", write_data("image", tmp_path / "more", ["red", "black"], each=1))
     assert "'red' as 'pale'" in done.err and "count as mistakes: black." in done.err
-    document("learn", "shop", write_data("image", tmp_path / "again", {"black": "red"}))
+    document("learn", "shop", write_data("image", tmp_path / "again", {"black": "red"}), "--force")
     assert document("evaluate", "shop", checks)["recall"]["red"] == 0
 
 

@@ -19,7 +19,7 @@ from layerkeep.apps.classifier.learning.learner import Learner
 def made(tmp_path_factory):
     root = tmp_path_factory.mktemp("made")
     two_updates("image", root / "shop", root)
-    write_data("image", root / "march", ["black", "red"])
+    write_data("image", root / "march", ["black", "red"], first=10)
     return root
 
 
@@ -46,7 +46,7 @@ def test_learn_gives_an_account_and_may_repeat_its_first_options(layerkeep, docu
 
 
 def test_warnings_point_to_rollback(layerkeep, shop, tmp_path):
-    done = layerkeep("learn", "shop", write_data("image", tmp_path / "slip", {"red": "Red"}), "--epochs", 0)
+    done = layerkeep("learn", "shop", write_data("image", tmp_path / "few", ["black"], each=2))
     assert done.status == 0
     assert "Warning: " in done.err and "layerkeep rollback shop" in done.err
 
@@ -107,7 +107,7 @@ def test_an_own_classifier_becomes_version_1_with_the_first_update_or_not_at_all
         ("compare shop {made}/march 1 2 3", "at most two"),
         ("classes shop --remove gren", "Did you mean 'green'"),
         ("classes new --remove green", "no folder new"),
-        ("learn shop {made}/march --correct", "does not recognise 10"),
+        ("learn shop {made}/march --correct", "does not recognise 20"),
         ("learn new {made}/march --correct", "no folder new"),
         ("history {made}/march", "not a model folder"),
         ("rollback new", "no folder new"),

@@ -10,7 +10,7 @@ from layerkeep.cli.options import (
     Device,
     Folder,
     Html,
-    InputColumn,
+    InputColumns,
     JsonFlag,
     LabelColumn,
     LabelSeparator,
@@ -29,7 +29,7 @@ def compare(
         typer.Argument(metavar="[VERSION VERSION]", help="Default: the current one and its predecessor."),
     ] = None,
     html: Html = None,
-    input_column: InputColumn = None,
+    input_column: InputColumns = None,
     label_column: LabelColumn = None,
     label_separator: LabelSeparator = None,
     data_dir: DataDir = None,
@@ -39,7 +39,8 @@ def compare(
     """Show the inputs that two versions of the model in DIR answer differently."""
     from layerkeep.apps.classifier.folder.manifest import ModelFolder
     from layerkeep.apps.classifier.folder.stored import load_classifier
-    from layerkeep.apps.classifier.learning.comparison import chosen_versions, compare_versions, read_any
+    from layerkeep.apps.classifier.learning.comparison import chosen_versions, compare_versions
+    from layerkeep.apps.classifier.learning.user_data import DataReader
     from layerkeep.system.devices import choose_device
 
     if html:
@@ -50,7 +51,9 @@ def compare(
         place, stored = choose_device(device), ModelFolder(folder)
         pair = chosen_versions(stored, versions or [])
         first, second = (load_classifier(stored.network(each.number)).to(place) for each in pair)
-        examples = read_any(first, data, data_dir, input_column, label_column, label_separator)
+        reader = DataReader.of(input_column, label_column, label_separator, data_dir)
+        later = max(pair, key=lambda each: each.number)
+        examples = reader.for_model(stored.manifest, later).checks_or_inputs(data, first.kind)
         with counting("Comparing", examples.count) as progress:
             found = compare_versions(stored.manifest, pair, (first, second), examples, progress)
     if as_json:

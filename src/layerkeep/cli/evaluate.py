@@ -10,7 +10,7 @@ from layerkeep.cli.options import (
     Device,
     Folder,
     Html,
-    InputColumn,
+    InputColumns,
     JsonFlag,
     LabelColumn,
     LabelledData,
@@ -31,11 +31,12 @@ def evaluate(
     data: LabelledData,
     version: VersionNumber = None,
     min_accuracy: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Exit with status 1 below this accuracy, as in 0.9.")
+        float | None,
+        typer.Option(metavar="SHARE", help="Exit with status 1 below this accuracy on unseen samples."),
     ] = None,
     reject: Reject = None,
     html: Html = None,
-    input_column: InputColumn = None,
+    input_column: InputColumns = None,
     label_column: LabelColumn = None,
     label_separator: LabelSeparator = None,
     data_dir: DataDir = None,
@@ -49,7 +50,8 @@ def evaluate(
         )
     from layerkeep.apps.classifier.folder.manifest import ModelFolder
     from layerkeep.apps.classifier.folder.stored import load_classifier
-    from layerkeep.apps.classifier.learning.evaluation import evaluate_on, read_checks
+    from layerkeep.apps.classifier.learning.evaluation import evaluate_on
+    from layerkeep.apps.classifier.learning.user_data import DataReader
     from layerkeep.system.devices import choose_device
 
     if html:
@@ -59,11 +61,12 @@ def evaluate(
     with only_results_on_stdout():
         place, stored = choose_device(device), ModelFolder(folder)
         chosen = stored.version(version)
-        examples = read_checks(data, data_dir, input_column, label_column, label_separator)
+        reader = DataReader.of(input_column, label_column, label_separator, data_dir)
+        examples = reader.for_model(stored.manifest, chosen).checks(data)
         model = load_classifier(stored.network(version)).to(place)
         with counting("Evaluating", examples.count) as progress:
-            found = evaluate_on(model, stored.manifest, chosen, examples, progress, reject)
-    has_passed = min_accuracy is None or (found.accuracy or 0) >= min_accuracy
+            found = evaluate_on(model, stored, chosen, examples, progress, reject)
+    has_passed = min_accuracy is None or found.reaches(min_accuracy)
     if as_json:
         document = found.model_dump(exclude={"mistakes": {"__all__": {"row"}}})
         print_json(document | {"min_accuracy": min_accuracy, "passed": has_passed})
@@ -77,7 +80,7 @@ def evaluate(
         ]
         print_warning(unknown[0])
     if not has_passed:
-        failure = [f"The accuracy of {found.accuracy:.2%} is below the minimum of {min_accuracy:.2%}."]
+        failure = [f"The accuracy of {found.unseen_accuracy:.2%} is below the minimum of {min_accuracy:.2%}."]
     if html:
         page = evidence_pages.evaluation_page(found, f"{folder} on {data}", failure + unknown, examples)
         writing.write_page(page, html)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from layerkeep.apps.classifier.folder.manifest import Version
+from layerkeep.apps.classifier.folder.manifest import ModelFolder, Version
 from layerkeep.apps.classifier.folder.update_summary import UpdateSummary
 from layerkeep.apps.classifier.learning.options import StartOptions, UpdateOptions
 from layerkeep.cli.notices import only_results_on_stdout, print_note, print_warning, progress_bars
@@ -15,7 +15,7 @@ from layerkeep.cli.options import (
     DataDir,
     Device,
     Folder,
-    InputColumn,
+    InputColumns,
     JsonFlag,
     LabelColumn,
     LabelledData,
@@ -49,7 +49,9 @@ def learn(
     ] = None,
     weights: Annotated[Path | None, _first(metavar="FILE", help="Load these weights into MODEL.")] = None,
     image_size: Annotated[int | None, _first(min=1, metavar="N", help="The images' side in pixels.")] = None,
-    max_length: Annotated[int | None, _first(min=2, metavar="N", help="Cut texts to N tokens.")] = None,
+    max_length: Annotated[
+        int | None, _first(min=2, metavar="N", help="Cut texts to N tokens. Default: the model's limit.")
+    ] = None,
     budget: Annotated[
         float | None, _training(metavar="NATS", help="The drift on earlier data that this update may cause.")
     ] = None,
@@ -64,7 +66,10 @@ def learn(
     correct: Annotated[
         bool, typer.Option("--correct", help="DATA was learned before, and now has the right labels.")
     ] = False,
-    input_column: InputColumn = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Use the update even if it looks harmful, or is a repeat.")
+    ] = False,
+    input_column: InputColumns = None,
     label_column: LabelColumn = None,
     label_separator: LabelSeparator = None,
     data_dir: DataDir = None,
@@ -73,26 +78,24 @@ def learn(
 ) -> None:
     """Teach the model in DIR new data, as its next version."""
     from layerkeep.apps.classifier.learning.updating import correct_in, learn_into
-    from layerkeep.data.readers.sources import read_examples
+    from layerkeep.apps.classifier.learning.user_data import DataReader
 
-    settings = UpdateOptions(budget=budget, replay=replay, epochs=epochs, seed=seed, device=device)
-    start = StartOptions(model, calibration, classes, weights, image_size, max_length)
-    read = partial(
-        read_examples,
-        data_dir=data_dir,
-        input_column=input_column,
-        label_column=label_column,
-        label_separator=label_separator,
+    settings = UpdateOptions(
+        budget=budget, replay=replay, epochs=epochs, seed=seed, device=device, force=force
     )
+    start = StartOptions(model, calibration, classes, weights, image_size, max_length)
+    reader = DataReader.of(input_column, label_column, label_separator, data_dir)
     with only_results_on_stdout(), progress_bars() as show:
         if correct:
-            *adopted, version = [correct_in(folder, data, read, settings, show)]
+            *adopted, version = [correct_in(folder, data, reader, settings, show)]
         else:
-            *adopted, version = learn_into(folder, data, read, start, settings, show)
+            *adopted, version = learn_into(folder, data, reader, start, settings, show)
     if budget and not epochs:
         print_note("--budget limits the training of the backbone. Add --epochs to train it.")
+    current = ModelFolder(folder).manifest.current
     if as_json:
-        print_json(_document(version) | {"adopted": _document(adopted[0]) if adopted else None})
+        first = _document(adopted[0]) if adopted else None
+        print_json(_document(version) | {"current": current, "adopted": first})
     else:
         for own in adopted:
             print_line(
@@ -105,8 +108,15 @@ def learn(
             print_warning(f"On the calibration data: {warning}")
     for warning in version.account.warnings:
         print_warning(warning)
+    undo = shlex.join(["layerkeep", "rollback", str(folder)])
+    if current == version.parent:
+        print_note(
+            f"Version {version.number} is saved but not in use: {folder} stays at version {current}. Check "
+            f"it with `layerkeep evaluate --version {version.number}`. To use it: {undo} {version.number}",
+            "red",
+        )
+        raise typer.Exit(1)
     if version.account.warnings and version.parent is not None:
-        undo = shlex.join(["layerkeep", "rollback", str(folder)])
         print_note(f"Check it with `layerkeep evaluate`. To undo this update: {undo}")
 
 
@@ -134,7 +144,7 @@ def _print_summary(folder: Path, version: Version) -> None:
     if summary.old_accuracy is not None:
         taken = sum(each.taken_by_new for each in summary.forecast.values()) / len(summary.forecast)
         lines["old classes"] = (
-            f"{percent(summary.old_accuracy)}% forecast"
+            f"{percent(summary.old_accuracy)}% by cross-validation"
             + " at best" * summary.forecast_reads_high
             + (f", after losing {percent(taken)} points to the new ones" if summary.new_classes else "")
             + ", if their features held still" * (summary.backbone == "trained")
@@ -144,11 +154,10 @@ def _print_summary(folder: Path, version: Version) -> None:
         print_line(f"  {label:<21}{text}")
     if summary.forecast:
         _print_forecast(summary)
-    if summary.forecast_reads_high:
-        print_line(
-            "The forecast misses most mistakes of the classes from your own classifier or from format 1. "
-            "Measure those with `layerkeep evaluate`."
-        )
+        scope = "That is on samples like those learned. Others can fare far worse"
+        if summary.forecast_reads_high:
+            scope = "That misses most mistakes of the classes from your own classifier or from format 1"
+        print_line(f"{scope}: measure them with `layerkeep evaluate`.")
 
 
 def _backbone_lines(summary: UpdateSummary) -> dict[str, str]:
@@ -166,7 +175,7 @@ def _backbone_lines(summary: UpdateSummary) -> dict[str, str]:
 def _print_forecast(summary: UpdateSummary) -> None:
     ranked = sorted(summary.forecast.items(), key=lambda item: (-item[1].taken_by_new, item[1].accuracy))
     print_table(
-        ("old class", "forecast (%)", "lost to new classes", "mostly mistaken for"),
+        ("old class", "estimate (%)", "lost to new classes", "mostly mistaken for"),
         (
             (name, percent(each.accuracy), percent(each.taken_by_new), each.rival)
             for name, each in ranked[:_CLASSES_SHOWN]

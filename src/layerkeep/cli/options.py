@@ -15,6 +15,10 @@ LabelledData = Annotated[
 InputColumn = Annotated[
     str | None, typer.Option(metavar="NAME", help="The inputs' column. Default: detected.")
 ]
+InputColumns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="The inputs' column. Repeat it to join texts. Default: detected."),
+]
 LabelColumn = Annotated[
     str | None, typer.Option(metavar="NAME", help="The labels' column. Default: detected.")
 ]

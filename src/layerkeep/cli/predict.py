@@ -11,7 +11,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from layerkeep.cli.notices import counting, only_results_on_stdout
-from layerkeep.cli.options import Device, Folder, InputColumn, JsonFlag, Reject, VersionNumber
+from layerkeep.cli.options import Device, Folder, InputColumns, JsonFlag, Reject, VersionNumber
 from layerkeep.cli.output import shortened
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import printable, spreadsheet_cell
@@ -30,7 +30,7 @@ def predict(
     ] = None,
     reject: Reject = None,
     version: VersionNumber = None,
-    input_column: InputColumn = None,
+    input_column: InputColumns = None,
     device: Device = "auto",
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, safe to open in a spreadsheet.")] = False,
     as_json: JsonFlag = False,
@@ -39,7 +39,7 @@ def predict(
     from layerkeep.apps.classifier.folder.manifest import ModelFolder
     from layerkeep.apps.classifier.folder.stored import load_classifier
     from layerkeep.apps.classifier.learning.answers import answers_for, described
-    from layerkeep.data.readers.unlabelled import read_inputs
+    from layerkeep.apps.classifier.learning.user_data import DataReader
     from layerkeep.system.devices import choose_device
 
     if as_csv and as_json:
@@ -47,7 +47,10 @@ def predict(
     with only_results_on_stdout():
         place, stored = choose_device(device), ModelFolder(folder)
         model = load_classifier(stored.network(version)).to(place)
-        examples = read_inputs(source, model.kind, input_column, keep_others=as_csv)
+        reader = DataReader.of(input_column, None, None, None).for_model(
+            stored.manifest, stored.version(version)
+        )
+        examples = reader.inputs(source, model.kind, keep_others=as_csv)
         # All inputs are classified first, so that a bad one cannot cut the output short.
         with counting("Predicting", examples.count) as progress:
             answers = answers_for(model, examples, progress, top or 1, reject)
@@ -81,14 +84,14 @@ def _print_csv(rows: _Rows, ranks: int, others: Sequence[Mapping[str, str]]) -> 
         sys.stdout.reconfigure(encoding="utf-8")
     own = ["input", "class", "probability"]
     own += [f"{kind}_{rank}" for rank in range(1, ranks + 1) for kind in ("class", "probability")]
-    columns = list(dict.fromkeys(name for cells in others for name in cells))
+    columns = dict.fromkeys(name for cells in others for name in cells)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    headings = list(own)
+    headings = dict.fromkeys(own)
     for name in columns:
         heading = name
         while heading in headings or (heading != name and heading in columns):
             heading += " (given)"
-        headings.append(heading)
+        headings[heading] = None
     writer.writerow(map(spreadsheet_cell, headings))
     for (given, answer), cells in zip(rows, others, strict=True):
         ranked = [cell for pair in answer.top[:ranks] for cell in pair]

@@ -47,7 +47,9 @@ def profile(
     plot_coupling: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a heat map of ρ.")] = None,
     weights: Annotated[Path | None, _inputs(metavar="FILE", help="Load this safetensors state dict.")] = None,
     untrained: Annotated[bool, _inputs("--untrained", help="Profile the model at initialisation.")] = False,
-    input_column: Annotated[str | None, _inputs(metavar="NAME", help="The inputs' column or array.")] = None,
+    input_column: Annotated[
+        list[str] | None, _inputs(metavar="NAME", help="The inputs' column or array.")
+    ] = None,
     label_column: Annotated[str | None, _inputs(metavar="NAME", help="The labels' column or array.")] = None,
     max_length: Annotated[int, _inputs(min=2, help="Cut texts to this many tokens.")] = 128,
     likelihood: Annotated[str | None, _inputs(metavar="NAME", help="Where it cannot be inferred.")] = None,

@@ -35,6 +35,8 @@ class ImageEncoder:
     crop_share: float = 1.0
     keeps_aspect: bool = True
     augment: tuple[Augmentation, ...] = ()
+    bits: int | None = None
+    """For `Examples.bits`, once the model has learned 16-bit images."""
 
     def __call__(self, values: Iterable[Any], seeds: Tensor | None = None) -> Tensor:
         plain, augmented = self._transforms
@@ -78,7 +80,16 @@ class TextEncoder:
 
     def __call__(self, values: Iterable[Any], seeds: Tensor | None = None) -> Tensor:
         rows = self.tokenizer(list(values), truncation=True, max_length=self.max_length)["input_ids"]
-        return torch.tensor([row + [PADDING] * (self.max_length - len(row)) for row in rows])
+        batch = np.full((len(rows), self.max_length), PADDING, np.int64)
+        for padded, row in zip(batch, rows, strict=True):
+            padded[: len(row)] = row
+        return torch.from_numpy(batch)
+
+    def cuts(self, text: str) -> bool:
+        return (
+            len(self.tokenizer(text, truncation=True, max_length=self.max_length + 1).input_ids)
+            > self.max_length
+        )
 
 
 @dataclass(frozen=True)

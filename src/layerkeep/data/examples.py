@@ -34,6 +34,8 @@ class Examples:
     """Each sample's class names, where the data gives them as lists."""
     other_cells: Sequence[Mapping[str, str]] = ()
     """Of a table's rows, by column, if they were asked for."""
+    bits: int | None = None
+    """Those of a 16-bit image that are in use, where a model has settled that."""
 
     @property
     def count(self) -> int:
@@ -55,11 +57,11 @@ class Examples:
     def read(self, index: int) -> Any:
         """An RGB PIL image, a string or a tensor."""
         value = self.inputs[index]
-        return self._images.open(value, self.place(index)) if self.kind == "image" else value
+        return self.images.open(value, self.place(index)) if self.kind == "image" else value
 
     @cached_property
-    def _images(self) -> ImageSet:
-        return ImageSet(self.inputs)
+    def images(self) -> ImageSet:
+        return ImageSet(self.inputs, self.bits)
 
     def required_labels(self) -> Tensor:
         if self.labels is None:

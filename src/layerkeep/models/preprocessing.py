@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from layerkeep.data.encoders import ImageEncoder, TextEncoder
+from layerkeep.data.encoders import MAX_TOKENS, ImageEncoder, TextEncoder
 from layerkeep.models.features import network_type
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 
 PILLOW_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
-_USUAL_LENGTH = 128
+_LENGTH_WITHOUT_LIMIT = 512
+_NO_LIMIT = 10**9
 _CONVNEXT_SQUASHES_FROM = 384
 
 
@@ -21,7 +22,7 @@ def fit_encoder(
 ) -> ImageEncoder | TextEncoder:
     """Make the network take images of `size`, or texts of `max_length`, and give its preprocessing."""
     if kind == "text":
-        return text_encoder(source, network.model.config, max_length)
+        return text_encoder(source, network.model, max_length)
     if network_type(network) == "timm":
         encoder = timm_encoder(network)
         if size not in (None, encoder.size) and hasattr(network, "set_input_size"):
@@ -100,13 +101,17 @@ def open_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def text_encoder(source: str, config: Any, max_length: int | None) -> TextEncoder:
-    """Without `max_length`, it is the usual one, or the model's limit if that is lower."""
+def text_encoder(source: str, model: Any, max_length: int | None) -> TextEncoder:
+    """Without `max_length`, it is the model's limit."""
     tokenizer = open_tokenizer(source)
-    positions = getattr(config, "max_position_embeddings", 0)
+    positions = getattr(model.config, "max_position_embeddings", 0)
     longest = min(tokenizer.model_max_length, positions) if positions > 0 else tokenizer.model_max_length
     if max_length is None:
-        max_length = min(_USUAL_LENGTH, longest)
+        # RoBERTa and its kin count the positions from after the number of their padding.
+        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(table, "padding_idx", None)) is not None:
+            longest = min(longest, positions - padding - 1)
+        max_length = min(longest, MAX_TOKENS) if longest < _NO_LIMIT else _LENGTH_WITHOUT_LIMIT
     if max_length > longest:
         raise LayerkeepError(
             f"{source} takes at most {longest} tokens. Lower --max-length (data.max_length in a recipe)."

@@ -31,8 +31,11 @@ def model_page(folder: Path) -> Page:
             Column("accuracy (%)", "percent"),
             Column("taken by new classes (%)", "percent"),
         ]
+        note = "By cross-validation on the samples that were learned. Other inputs can fare far worse."
         rows = [[name, each.accuracy, each.taken_by_new, each.rival] for name, each in forecast]
-        parts.append(Table("Forecast for the old classes", [*columns, Column("mostly mistaken for")], rows))
+        parts.append(
+            Table("Forecast for the old classes", [*columns, Column("mostly mistaken for")], rows, note)
+        )
     parts.append(Table("Classes", [Column("class"), Column("since version", "count")], classes, folded=True))
     warnings = [f"Version {each.number}: {warning}" for each in lineage for warning in each.account.warnings]
     notes = [
@@ -54,7 +57,9 @@ def _verdict(version: Version, classes: int) -> list[str]:
         )
     if account.old_accuracy is not None:
         bound = " at best" * account.forecast_reads_high
-        figures.append(f"The forecast accuracy of the old classes is {account.old_accuracy:.1%}{bound}.")
+        figures.append(
+            f"Cross-validation on their own data gives the old classes {account.old_accuracy:.1%}{bound}."
+        )
     if account.drift is not None:
         figures.append(f"The forecast drift on earlier data is {account.drift:.3f} nats.")
     safety = (

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from saved_data import pairs, write
 
-from layerkeep import LayerkeepWarning
+from layerkeep import LayerkeepError, LayerkeepWarning
 
 pytestmark = [pytest.mark.usefixtures("empty_folder"), pytest.mark.filterwarnings("error")]
 
@@ -29,11 +29,10 @@ def test_a_set_that_fills_only_the_lower_bits_keeps_its_shades(bits, ending):
 
 def test_a_dark_image_in_a_full_range_is_not_stretched():
     save_deep([4000, 60_000])
-    with pytest.warns(LayerkeepWarning, match=r"0\.png .* nearly black"):
-        assert [shade for shade, _ in pairs("d")] == [15, 234]
+    assert [shade for shade, _ in pairs("d")] == [15, 234]
 
 
-def test_colours_that_fill_only_the_lower_bits_are_pointed_out():
+def test_colours_that_fill_only_the_lower_bits_are_refused():
     def colour_png(value):
         chunks = [
             b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0),
@@ -46,5 +45,5 @@ def test_colours_that_fill_only_the_lower_bits_are_pointed_out():
     write("d/scan/a.png", colour_png(200 << 8))
     assert pairs("d") == [(200, "scan")]
     write("d/scan/a.png", colour_png(4095))
-    with pytest.warns(LayerkeepWarning, match="16-bit .* nearly black"):
+    with pytest.raises(LayerkeepError, match="in colour"):
         pairs("d")

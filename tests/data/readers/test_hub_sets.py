@@ -6,7 +6,8 @@ import pytest
 from saved_data import pairs, png, write
 
 from layerkeep import LayerkeepError
-from layerkeep.data.readers.sources import read_examples, read_test_examples
+from layerkeep.data.readers.columns import Columns
+from layerkeep.data.readers.sources import read_examples, read_test_split
 
 datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -46,8 +47,8 @@ def test_only_the_split_in_use_is_fetched_with_its_class_names(repository):
     assert pairs("owner/pets") == [(1, "dog"), (0, "cat")]
     assert [file.name for file in Path("cache").rglob("*.arrow")] == ["pets-train.arrow"]
     assert pairs("owner/pets:small:test") == [(2, "dog")]
-    assert read_test_examples("owner/pets").place(0) == "owner/pets:test, row 1"
-    assert read_test_examples("owner/pets:train") is None
+    assert read_test_split("owner/pets", Columns()).place(0) == "owner/pets:test, row 1"
+    assert read_test_split("owner/pets:train", Columns()) is None
     with pytest.raises(LayerkeepError, match="Did you mean 'test'"):
         read_examples("owner/pets:tests")
 
@@ -58,9 +59,9 @@ def test_a_fetched_split_opens_offline(repository, monkeypatch):
     def cached(_, config, cache_dir):
         return Cache(cache_dir, dataset_name="pets", config_name=config, version="auto", hash="auto")
 
-    online = pairs("owner/pets"), read_test_examples("owner/pets").count
+    online = pairs("owner/pets"), read_test_split("owner/pets", Columns()).count
     monkeypatch.setattr(datasets, "load_dataset_builder", cached)
-    assert (pairs("owner/pets"), read_test_examples("owner/pets").count) == online
+    assert (pairs("owner/pets"), read_test_split("owner/pets", Columns()).count) == online
 
 
 def test_a_gated_data_set_is_called_so(monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from saved_data import pairs, png, write
 
-from layerkeep import LayerkeepError, LayerkeepWarning
+from layerkeep import LayerkeepError
 from layerkeep.apps.classifier.learning.safety import class_warnings
 from layerkeep.data.readers.labels import MAX_CLASSES
 
@@ -35,9 +35,11 @@ def as_folders(labels):
 
 @pytest.mark.parametrize("save", [as_table, as_json])
 @pytest.mark.parametrize("twins", TWINS)
-def test_two_spellings_are_pointed_out(twins, save):
-    with pytest.warns(LayerkeepWarning, match=re.escape("{!r} and {!r}".format(*twins))):
-        assert [label for _, label in pairs(save(twins))] == list(twins)
+def test_two_spellings_are_two_classes_only_if_both_are_listed(twins, save):
+    with pytest.raises(LayerkeepError, match=re.escape("{!r} and {!r}".format(*twins))):
+        pairs(save(twins))
+    write("classes.txt", "\n".join(twins))
+    assert [label for _, label in pairs(save(twins))] == list(twins)
 
 
 @pytest.mark.parametrize("twins", TWINS)
@@ -47,7 +49,7 @@ def test_a_later_update_that_respells_a_class_is_pointed_out(twins):
 
 
 @pytest.mark.parametrize(
-    "labels", [[-1, 1], ["A", "A-", "A+"], ["1-2", "12", "x", "y"], ["1.1", "11", "x", "y"]]
+    "labels", [[-1, 1], [-2, -1, 0, 1], ["A", "A-", "A+"], ["1-2", "12", "x", "y"], ["1.1", "11", "x", "y"]]
 )
 def test_classes_that_only_look_odd_pass_in_silence(labels):
     assert len(pairs(as_json(labels))) == len(labels)
@@ -57,22 +59,24 @@ def test_classes_that_only_look_odd_pass_in_silence(labels):
 @pytest.mark.parametrize(
     "labels", [[0, 1, -1], [1, 2, -100], [0.0, 1.0, -1.0], ["a", "b", "Unlabeled"], [-1]]
 )
-def test_a_mark_for_no_label_is_pointed_out(labels, save):
+def test_a_mark_for_no_label_is_refused(labels, save):
     mark = str(labels[-1]).removesuffix(".0")
-    with pytest.warns(LayerkeepWarning, match=f'label {mark}(.0)? often means "no label".* 1 of the samples'):
+    with pytest.raises(LayerkeepError, match=f'label {mark}(.0)? often means "no label".* 1 of the samples'):
         pairs(save(labels))
 
 
 @pytest.mark.parametrize("save", [as_table, as_json])
-def test_a_column_of_ids_is_pointed_out(save):
-    with pytest.warns(LayerkeepWarning, match="'label' gives 40 classes to 41 samples"):
+def test_a_column_of_ids_is_refused_unless_it_is_named(save):
+    with pytest.raises(LayerkeepError, match="'label' gives 40 classes to 41 samples"):
         pairs(save([0, *range(40)]))
     assert len(pairs(save([*range(40)] * 2))) == 80
+    assert len(pairs(save(range(40)), label_column="label")) == 40
 
 
-def test_a_row_of_totals_is_pointed_out():
-    with pytest.warns(LayerkeepWarning, match="row 4 looks like a row of totals"):
-        pairs(write("t.csv", "text,label\na,1\nb,2\nTotal,3\n"))
+@pytest.mark.parametrize("rows", ["a,1\nb,2\nTotal,3", "a,x\nb,y\nSum:,2", "a,x\nb,y\n2,Total"])
+def test_a_row_of_totals_is_refused(rows):
+    with pytest.raises(LayerkeepError, match="row 4 looks like a row of totals"):
+        pairs(write("t.csv", f"text,label\n{rows}\n"))
 
 
 @pytest.mark.parametrize("save", [as_table, as_arrays])

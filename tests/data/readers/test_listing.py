@@ -107,7 +107,8 @@ def test_a_shard_in_another_format_is_named_and_a_tables_original_is_not(name, e
     write(f"d/{name.format(1)}.csv", "text,label\nhello,x\n")
     write(f"d/{name.format(1)}{ending}", "")
     assert pairs("d") == [("hello", "x")]
-    with warns(write(f"d/{name.format(2)}{ending}", "")):
+    write(f"d/{name.format(2)}{ending}", "")
+    with pytest.raises(LayerkeepError, match=f"{name.format(2)}{ending} may belong"):
         pairs("d")
 
 

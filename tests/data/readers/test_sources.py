@@ -7,7 +7,8 @@ import pytest
 from saved_data import inputs_of, pairs, png, write
 
 from layerkeep import LayerkeepError, LayerkeepWarning
-from layerkeep.data.readers.sources import read_examples, read_test_examples
+from layerkeep.data.readers.columns import Columns
+from layerkeep.data.readers.sources import read_examples, read_test_split
 from layerkeep.data.readers.unlabelled import read_inputs
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -39,9 +40,9 @@ def test_linked_folders_are_followed_once():
 def test_a_train_is_a_class_among_classes_and_a_split_among_splits():
     write_images("d/bus/a.png", "d/train/a.png", "s/Train/cat/a.png", "s/test/cat/a.png", "one/train/a.png")
     assert pairs("d") == [(0, "bus"), (1, "train")]
-    assert read_test_examples("d") is None
+    assert read_test_split("d", Columns()) is None
     assert pairs("s") == [(2, "cat")]
-    assert inputs_of(read_test_examples("s")) == [3]
+    assert inputs_of(read_test_split("s", Columns())) == [3]
     assert pairs("one") == [(4, "train")]
 
 
@@ -83,10 +84,10 @@ def test_an_unclear_folder_is_refused(files, message):
         read_examples("d")
 
 
-def test_class_folders_that_repeat_their_subfolders_bring_a_warning():
+def test_class_folders_that_repeat_their_subfolders_are_refused():
     write_images(*(f"d/{month}/{name}/a.png" for month in ("june", "may") for name in ("cat", "dog")))
-    with pytest.warns(LayerkeepWarning, match="Took june, may for the classes.*cat, dog"):
-        assert pairs("d") == [(0, "june"), (1, "june"), (2, "may"), (3, "may")]
+    with pytest.raises(LayerkeepError, match=r"whether june, may .*cat, dog"):
+        pairs("d")
 
 
 def test_a_built_in_name_that_hides_a_folder_brings_a_warning():
@@ -109,7 +110,7 @@ def test_arrays_of_bytes_are_images(pixels):
 def test_arrays_with_splits_or_texts():
     np.savez("d.npz", x_train=["a", "b"], y_train=[[1], [0]], x_test=["c"], y_test=[[1]])
     assert pairs("d.npz") == [("a", "1"), ("b", "0")]
-    assert inputs_of(read_test_examples("d.npz")) == ["c"]
+    assert inputs_of(read_test_split("d.npz", Columns())) == ["c"]
     assert pairs("d.npz", input_column="x_test", label_column="y_test") == [("c", "1")]
 
 

@@ -62,8 +62,9 @@ def test_cells_are_read_as_they_are_shown():
 
 def test_formulas_without_saved_values_are_named():
     name = workbook(data=[HEADER, *ROWS, ["=A2", "=B2"], ["=A3", "=B3"]])
-    with pytest.warns(LayerkeepWarning, match="without their values.*4 in all, such as 'data!A4'"):
-        assert pairs(name) == ROWS
+    with pytest.raises(LayerkeepError, match=r"data!A4 of t\.xlsx was saved without its value"):
+        pairs(name)
+    assert pairs(workbook(data=[[*HEADER, "length"], *([*row, "=LEN(A2)"] for row in ROWS)])) == ROWS
 
 
 def test_formulas_with_saved_values_are_read_without_a_warning():
@@ -161,13 +162,14 @@ def test_a_sample_never_displaces_the_header_of_one_column(header, sample):
 
 @pytest.mark.parametrize("name", ["t.csv", "t.tsv"])
 def test_rows_above_what_may_be_a_header_are_not_dropped_in_silence(name):
-    with pytest.raises(LayerkeepError, match=r"whether row 3 of .* is the header or a sample"):
+    with pytest.raises(LayerkeepError, match=r"whether row 3 of .* is the header, and row 1"):
         texts(name, "Subject\nfirst\nText\nlast\n")
-    with pytest.warns(LayerkeepWarning, match="Took row 3 .* row 1 .'Tickets'"):
+    with pytest.warns(LayerkeepWarning, match="Took row 3 .* for a title"):
         assert texts(name, "Tickets\n\nText\nlast\n") == ["last"]
     assert texts(name, "# Exported in March\nText\nlast\n") == ["last"]
-    with pytest.warns(LayerkeepWarning, match="Took row 2 .* left out the 1 above"):
-        assert pairs(write(name, "a,x\ntext,label\nb,y\n")) == [("b", "y")]
+    for content in ("a,x\ntext,label\nb,y\n", "a,y\n\ntext,label\nb,y\n"):
+        with pytest.raises(LayerkeepError, match="a title or a sample"):
+            pairs(write(name, content))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pickle
 import re
 import tracemalloc
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +15,14 @@ import pytest
 from saved_data import pairs, png, write
 
 from layerkeep import LayerkeepError, LayerkeepWarning
+from layerkeep.data.readers import table_files
 from layerkeep.data.readers.sources import read_examples
 from layerkeep.data.readers.text_files import MAX_FIELD, MAX_LINE, lines_of
+from layerkeep.data.readers.unlabelled import read_inputs
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
 
-ROWS = [("Café, 5 €", "007"), ('„Spaß“; he said "no"', "NA"), ("two\nlines", "größe"), ("see a.jpg", "7")]
+ROWS = [("Café, 5 €", "007"), ('„Spaß“; he said "no"', "NA"), ("two\nlines", "größe"), ("see a.jpg", "8")]
 
 
 def table(rows=ROWS, header=("text", "label"), **dialect):
@@ -206,10 +209,11 @@ def test_a_bad_table_is_named(name, content, message):
     ("written", "listed", "names"),
     [
         ("0 2", None, ["0", "2"]),
-        ("007 7", None, ["007", "7"]),
+        ("007 8", None, ["007", "8"]),
         ("1.0 0E+00", None, ["1", "0"]),
-        ("-1 4006381333931", None, ["-1", "4006381333931"]),
+        ("-3 4006381333931", None, ["-3", "4006381333931"]),
         ("2 0", "\ufeffant\r\nbee\r\n cat \r\n\r\n", ["cat", "ant"]),
+        ("-1 0", "-1\n0", ["-1", "0"]),
         ("1.0 0.0", "ant\nbee", ["bee", "ant"]),
         ("20 10", "10\n20", ["20", "10"]),
     ],
@@ -233,15 +237,12 @@ def test_a_list_of_classes_that_does_not_fit_stops_only_what_needs_names(listed,
         examples.named_labels()
 
 
-def test_labels_that_differ_in_case_bring_a_warning():
-    with pytest.warns(LayerkeepWarning, match="'Cat' and 'cat'"):
-        assert pairs(write("t.csv", "text,label\na,Cat\nb,cat\n")) == [("a", "Cat"), ("b", "cat")]
-
-
-def test_a_word_among_numbers_is_pointed_out():
-    name = write("t.csv", "text,label\na,0\nb,1\nc,n/a\n")
-    with pytest.warns(LayerkeepWarning, match=r"'n/a' at t\.csv, row 4"):
-        assert pairs(name) == [("a", "0"), ("b", "1"), ("c", "n/a")]
+def test_a_word_among_numbers_is_a_class_only_if_it_is_listed():
+    name = write("t.csv", "text,label\na,0\nb,1\nc,other\n")
+    with pytest.raises(LayerkeepError, match=r"'other' at t\.csv, row 4"):
+        pairs(name)
+    write("classes.txt", "0\n1\nother\n")
+    assert pairs(name) == [("a", "0"), ("b", "1"), ("c", "other")]
     write("classes.txt", "ant\nbee\n")
     with pytest.raises(LayerkeepError, match=r"row 4 stands among numbers that classes\.txt names"):
         pairs(name)
@@ -301,3 +302,32 @@ def test_a_label_that_gives_no_sure_name_is_refused(name, content, message):
     write(name, content)
     with pytest.raises(LayerkeepError, match=message):
         pairs(name)
+
+
+def test_several_input_columns_are_joined():
+    name = write("t.csv", "body,label,subject\nIt is late,a,Card\nHello,b,\n")
+    assert pairs(name, input_column=["subject", "body"]) == [("Card\nIt is late", "a"), ("Hello", "b")]
+    with pytest.raises(LayerkeepError, match="Images cannot be joined"):
+        pairs(write("t.csv", "image,note,label\na.png,x,a\n"), input_column=["image", "note"])
+
+
+@pytest.mark.parametrize("form", ["repeated value", "long value", "gzip", "npz"])
+def test_a_small_file_that_unpacks_past_the_limit_is_refused(form, monkeypatch):
+    monkeypatch.setattr("layerkeep.data.readers.text_files.MAX_FILE_BYTES", 1 << 20)
+    texts = ["a" * (2 << 20)] if form == "long value" else ["a" * 1000] * 2000
+    options = {"compression": None, "use_dictionary": False} if form == "gzip" else {"compression": "zstd"}
+    pq.write_table(pa.table({"text": texts}), name := "t.parquet", **options)
+    if form == "gzip":
+        name = write("t.parquet.gz", gzip.compress(Path(name).read_bytes()))
+    if form == "npz":
+        np.savez_compressed(name := "t.npz", x=texts)
+    with pytest.raises(LayerkeepError, match="GiB when unpacked"):
+        read_examples(name)
+
+
+def test_the_names_of_a_wide_json_object_are_compared_in_linear_time(monkeypatch):
+    compared = []
+    monkeypatch.setattr(table_files, "column_key", lambda name: compared.append(name) or name)
+    rows = [{"text": "a"} | {f"{row} {key}": key for key in range(300)} for row in range(2)]
+    examples = read_inputs(write("t.json", json.dumps(rows)), "text", keep_others=True)
+    assert examples.other_cells[1]["1 299"] == "299" and len(compared) == 601

@@ -13,13 +13,14 @@ from layerkeep.data.examples import Examples
 from layerkeep.data.readers.columns import Columns
 from layerkeep.data.readers.image_files import Spool, SpooledImage, check_size
 from layerkeep.data.readers.labels import class_list, labels_of
-from layerkeep.data.readers.text_files import plain_text
+from layerkeep.data.readers.text_files import check_unpacked, plain_text
 from layerkeep.system.errors import LayerkeepError
 
 
 def read_arrays(path: Path, columns: Columns, split: str) -> Examples | None:
     """None if the file lacks a `split` other than the training one."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        check_unpacked(path, sum(member.file_size for member in arrays.zip.infolist()))
         keys = list(arrays)
         # Keras names its arrays x_train, y_train, x_test and y_test.
         own = [key for key in keys if key.lower().endswith(f"_{split}")]
@@ -29,7 +30,9 @@ def read_arrays(path: Path, columns: Columns, split: str) -> Examples | None:
             names = keys
         else:
             return None
-        input_place, label_place = columns.choose(names, str(path))
+        (input_place, *more), label_place = columns.choose(names, str(path))
+        if more:
+            raise LayerkeepError(f"The arrays of {path} cannot be joined. Name one with --input-column.")
         inputs = _inputs(arrays, keys[input_place], str(path))
         if label_place is None:
             return inputs

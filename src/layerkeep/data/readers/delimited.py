@@ -20,7 +20,7 @@ _SEPARATORS = ",;\t|"
 
 
 def read_delimited(path: Path, columns: Columns) -> tuple[list[str], list[Row]]:
-    """The header, and the rows below it, each filled up to its width."""
+    """The header, and the rows below it."""
     lines = list(lines_of(path))
     previous = csv.field_size_limit(MAX_FIELD)
     try:

@@ -64,10 +64,10 @@ def _question_depth(root: Path, classes: dict[str, list[Path]]) -> None:
         )
     inner = [{file.relative_to(root).parts[1] for file in files} for files in classes.values()]
     if len(shared := sorted(set.intersection(*inner))) > 1:
-        warn(
-            f"Took {', '.join(list(classes)[:3])} for the classes, though each folder in {root} holds "
-            f"{', '.join(shared[:3])}. If those are the classes, give one of the folders.",
-            stacklevel=3,
+        raise LayerkeepError(
+            f"Cannot tell whether {listing(list(classes), 3)} in {root} are the classes, or "
+            f"{listing(shared, 3)}, which each of them holds. For the latter, give one of the folders. For "
+            "the former, put some images directly in a class's folder."
         )
 
 
@@ -102,7 +102,10 @@ def question_shards(tables: list[Path]) -> None:
         and _stem(path) not in stems
         and _without_numbers(_stem(path)) in patterns
     ]:
-        warn(f"Left out {listing(others)}. To use them too, save them in the format of {tables[0].name}.")
+        raise LayerkeepError(
+            f"{listing(others)} may belong to the same table as {tables[0].name}, but has another format. "
+            "Save all parts in one format, or move the others elsewhere."
+        )
 
 
 def _stem(table: Path) -> str:

@@ -25,10 +25,10 @@ def header_cells(rows: list[Row], columns: Columns) -> list[str]:
 def under_header(
     path: Path, rows: list[Row], columns: Columns, separator: str | None = None
 ) -> tuple[list[str], list[Row]]:
-    """The header, and the rows below it, each of its width. A sheet has no `separator`."""
+    """The header, and the rows below it, none of them wider. A sheet has no `separator`."""
     start = header_place(rows[:HEAD_ROWS], columns)
     header, body = rows[start][1], []
-    _question_title(path, rows[: start + HEAD_ROWS], start, columns)
+    _question_title(path, rows[: start + HEAD_ROWS], start)
     keys = list(map(column_key, header))
     for number, cells in rows[start + 1 :]:
         if len(cells) > len(header) and separator:
@@ -41,7 +41,7 @@ def under_header(
         # Files that were joined end to end repeat their header.
         is_header = len(cells) == len(keys) > 1 and all(map(_is_named, cells, keys))
         if any(cells) and not is_header:
-            body.append((number, cells + [""] * (len(header) - len(cells))))
+            body.append((number, cells))
     return [name.strip() for name in header], body
 
 
@@ -78,20 +78,19 @@ def header_place(rows: list[Row], columns: Columns) -> int:
     return next(place for place, row in enumerate(rows) if _width(row) >= usual)
 
 
-def _question_title(path: Path, rows: list[Row], start: int, columns: Columns) -> None:
+def _question_title(path: Path, rows: list[Row], start: int) -> None:
     """Rows above the header that are as wide as those below it may be samples."""
     usual = _usual_width(rows[start + 1 :] or rows[start:])
     above = [row for row in rows[:start] if _width(row) >= usual and not row[1][0].startswith(("sep=", "# "))]
     if not above:
         return
     number, header = rows[start]
-    is_set_off = number > rows[start - 1][0] + 1
-    if usual == 1 and columns.recognised(header) < 2 and not is_set_off:
+    below = {cell for _, cells in rows[start + 1 :] for cell in cells if cell.strip()}
+    is_like_a_sample = any(not below.isdisjoint(cells) for _, cells in above)
+    if is_like_a_sample or number == rows[start - 1][0] + 1:
         raise LayerkeepError(
-            f"Cannot tell whether row {number} of {path} ({', '.join(header)[:60]!r}) is the header or a "
-            "sample. Start the file with a header such as text, and with no title above it."
+            f"Cannot tell whether row {number} of {path} ({', '.join(header)[:60]!r}) is the header, and "
+            f"row {above[0][0]} ({', '.join(above[0][1])[:60]!r}) a title or a sample. Start the file with "
+            "its header, such as text,label."
         )
-    warn(
-        f"Took row {number} of {path} for the header, and left out the {len(above)} above it that could be "
-        f"samples, such as row {above[0][0]} ({', '.join(above[0][1])[:60]!r}). If so, move the header up."
-    )
+    warn(f"Took row {number} of {path} for the header, and what stands above the blank row for a title.")

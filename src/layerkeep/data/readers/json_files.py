@@ -57,7 +57,7 @@ def _rows_of(path: Path, document: Any, columns: Columns) -> list[Any]:
     if not isinstance(document, list):
         return [document]
     if all(isinstance(row, str) for row in document):
-        return [{columns.input or "text": row} for row in document]
+        return [{(*columns.inputs, "text")[0]: row} for row in document]
     if all(isinstance(row, list) for row in document):
         return _named(path, document[0], document[1:])
     return document

@@ -1,17 +1,18 @@
-"""Warnings for labels that are read as written, but may not be meant as classes."""
+"""Refusing labels that may not be meant as classes. A class list that names them settles the doubt."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 
-from layerkeep.system.errors import warn
+from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _NO_LABEL = re.compile(r"-(1|100|9+)(\.0)?|unlabell?ed|no label|nan|n/a|<na>|[-?]", re.IGNORECASE)
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale):?", re.IGNORECASE)
+CONFIRM = "list all class names, one a line, in a file classes.txt beside the data."
 _FEWEST_IDS = 20
 _SHARE_OF_IDS = 0.9
 
@@ -24,37 +25,41 @@ def spelling_key(name: str) -> str:
     return re.sub(r"[ _]|(?<=[^\W\d])-(?=\w)", "", plain)
 
 
-def question_labels(names: Sequence[str], place: Callable[[int], str]) -> None:
-    counts = Counter(names)
-    spellings: dict[str, str] = {}
+def refuse_doubtful(names: Sequence[str], place: Callable[[int], str], listed: Collection[str]) -> None:
+    counts, spellings = Counter(names), dict[str, str]()
     twins = [
-        f"{twin!r} and {name!r}"
+        f"{twin!r} and {name!r} (from {place(names.index(min(twin, name, key=counts.__getitem__)))} on)"
         for name in sorted(counts)
-        if (twin := spellings.setdefault(spelling_key(name), name)) != name
+        if (twin := spellings.setdefault(spelling_key(name), name)) != name and not {twin, name} <= {*listed}
     ]
     if twins:
-        warn(
-            f"The labels {listing(twins, 5)} are nearly the same, and are read as separate classes. "
-            "If they are one, spell them alike."
+        raise LayerkeepError(
+            f"The labels {listing(twins, 3)} are nearly the same. If they are one class, spell them alike. "
+            f"If not, {CONFIRM}"
         )
-    # Two classes are often written as -1 and 1.
-    for name in filter(_NO_LABEL.fullmatch, () if counts.keys() == {"-1", "1"} else counts):
-        warn(
-            f'The label {name} often means "no label", and is read as a class of its own. It is on '
-            f"{counts[name]} of the samples, from {place(names.index(name))} on. If they have no label, "
-            "remove them."
-        )
+    # Two classes are often written as -1 and 1, and a scale may go further below 0.
+    is_scale = counts.keys() == {"-1", "1"} or {"-2", "-1"} <= counts.keys()
+    for name in filter(_NO_LABEL.fullmatch, counts):
+        if name not in listed and not (name == "-1" and is_scale):
+            raise LayerkeepError(
+                f'The label {name} often means "no label". It is on {counts[name]} of the samples, from '
+                f"{place(names.index(name))} on. If they have none, remove them. If it is a class, {CONFIRM}"
+            )
 
 
-def question_last_row(text: object, label: object, place: str) -> None:
-    if isinstance(text, str) and _TOTAL.fullmatch(text) and _NUMBER.fullmatch(str(label)):
-        warn(f"{place} looks like a row of totals, and is read as a sample. If it is none, remove it.")
+def refuse_totals(text: object, label: object, place: str) -> None:
+    """For a table's last row."""
+    for word, count in ((str(text), str(label)), (str(label), str(text))):
+        if _TOTAL.fullmatch(word.strip()) and _NUMBER.fullmatch(count.strip()):
+            raise LayerkeepError(
+                f"{place} looks like a row of totals. Remove it, or move it up if it is none."
+            )
 
 
-def question_ids(column: str, cells: Sequence[object]) -> None:
+def refuse_ids(column: str, cells: Sequence[object]) -> None:
     classes = len(set(map(str, cells)))
     if classes >= max(_FEWEST_IDS, _SHARE_OF_IDS * len(cells)):
-        warn(
+        raise LayerkeepError(
             f"The column {column!r} gives {classes:,} classes to {len(cells):,} samples, so it may hold ids. "
-            "If it does, name the labels with --label-column."
+            "Name the labels with --label-column, even if they are in that column."
         )

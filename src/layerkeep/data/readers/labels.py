@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerkeep.data.readers.label_doubts import question_labels
+from layerkeep.data.readers.label_doubts import CONFIRM, refuse_doubtful
 from layerkeep.data.readers.text_files import lines_of
-from layerkeep.system.errors import LayerkeepError, warn
+from layerkeep.system.errors import LayerkeepError
 
 MAX_NAME = 1000
 MAX_CLASSES = 10_000
@@ -72,7 +72,8 @@ def labels_of(
         )
         return found._replace(label_problem=problem)
     names = found.class_names
-    question_labels([names[number] if names else str(number) for number in numbers], place)
+    written = [names[number] if names else str(number) for number in numbers]
+    refuse_doubtful(written, place, listed.names if listed else ())
     return found
 
 
@@ -147,9 +148,8 @@ def _word_among_numbers(
     found = f"The label {cells[index]!r} at {place(index)} stands among numbers"
     if listed and not set(map(str, numbers)) <= set(listed.names):
         return f"{found} that {listed.file or 'the metadata'} names. Write all labels as numbers or as names."
-    if len(words) == 1 < len(numbers):
-        message = f"{found}, and is read as a class of its own. If it is none, correct or remove it."
-        warn(message)
+    if len(words) == 1 < len(numbers) and not (listed and cells[index] in listed.names):
+        return f"{found}. Correct or remove it, or if it is a class, {CONFIRM}"
     return None
 
 

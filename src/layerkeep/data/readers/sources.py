@@ -7,6 +7,7 @@ import os
 import warnings
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -46,29 +47,25 @@ _DAMAGE = (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFil
 def read_examples(
     source: str,
     data_dir: Path | None = None,
-    input_column: str | None = None,
+    input_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
     label_separator: str | None = None,
 ) -> Examples:
     """Of a source that has several splits, the training one."""
+    columns = Columns(input_column, label_column, label_separator=label_separator)
+    return read_training_split(source, columns, data_dir)
+
+
+def read_training_split(source: str, columns: Columns, data_dir: Path | None = None) -> Examples:
     if source in DATASET_NAMES:
         return read_built_in(source, data_dir)
-    return read_training_split(source, Columns(input_column, label_column, label_separator=label_separator))
-
-
-def read_test_examples(
-    source: str,
-    input_column: str | None = None,
-    label_column: str | None = None,
-    label_separator: str | None = None,
-) -> Examples | None:
-    """The test split beside the one that `read_examples` gives, if there is one."""
-    examples = _read(source, Columns(input_column, label_column, label_separator=label_separator), "test")
-    return examples and not_empty(examples, source)
-
-
-def read_training_split(source: str, columns: Columns) -> Examples:
     return not_empty(_read(source, columns, "train"), source)
+
+
+def read_test_split(source: str, columns: Columns) -> Examples | None:
+    """The one beside the training split, if there is one."""
+    examples = None if source in DATASET_NAMES else _read(source, columns, "test")
+    return examples and not_empty(examples, source)
 
 
 def not_empty(examples: Examples | None, source: str) -> Examples:
@@ -116,17 +113,6 @@ def _read(source: str, columns: Columns, split: str) -> Examples | None:
         f"There is no file or folder {source!r}. Give {_FORMS}, a Hugging Face data set as owner/name, "
         f"or one of: {', '.join(DATASET_NAMES)}."
     )
-
-
-def leaves_split_open(source: str, columns: Columns) -> bool:
-    """Whether the source is divided into splits, and the user named none of them."""
-    path = local_path(source)
-    if path.is_dir():
-        return _has_training_tables(path, columns) or folders.split_folder(path, "train") is not None
-    if path.suffix.lower() == ".npz" and not (columns.input or columns.label):
-        with zipfile.ZipFile(path) as arrays:
-            return any(name.lower().endswith("_train.npy") for name in arrays.namelist())
-    return is_hub_name(source) and ":" not in source
 
 
 def local_path(source: str) -> Path:

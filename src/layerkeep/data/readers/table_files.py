@@ -1,10 +1,10 @@
 """CSV, Excel, JSON and Parquet files, and data sets on the Hugging Face Hub, as shards of a table."""
 
 import contextlib
+import functools
 import gzip
 import itertools
 import json
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -16,16 +16,19 @@ from pyarrow import parquet
 
 from layerkeep.data.readers.columns import Columns, column_key
 from layerkeep.data.readers.delimited import read_delimited
+from layerkeep.data.readers.headers import Row
 from layerkeep.data.readers.hub_sets import hub_split
 from layerkeep.data.readers.json_files import json_records
-from layerkeep.data.readers.text_files import is_gzipped
-from layerkeep.data.readers.workbooks import WORKBOOK_ENDINGS, read_workbook
+from layerkeep.data.readers.text_files import check_unpacked, is_gzipped
+from layerkeep.data.readers.workbooks import WORKBOOK_ENDINGS, computed, read_workbook
 from layerkeep.system.errors import LayerkeepError
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", *WORKBOOK_ENDINGS)
 # Too many other files end like these to take one in a folder for data.
 LOOSE_ENDINGS = (".txt", ".json")
+MAX_ROWS = 20_000_000
 _BATCH_ROWS = 32
+_BATCH_BYTES = 256 << 20
 
 Rows = Iterator[tuple[int, list[Any]]]
 
@@ -58,13 +61,12 @@ def open_shard(path: Path, columns: Columns) -> Iterator[Shard]:
     else:
         read = read_workbook if table_ending(path) in WORKBOOK_ENDINGS else read_delimited
         header, body = read(path, columns)
-        yield Shard(
-            str(path),
-            path.parent,
-            header,
-            lambda places: ((number, [cells[place] for place in places]) for number, cells in body),
-            typed=False,
-        )
+        yield Shard(str(path), path.parent, header, partial(_cells_at, body), typed=False)
+
+
+def _cells_at(body: list[Row], places: list[int]) -> Rows:
+    for number, cells in body:
+        yield number, [computed(cells[place]) if place < len(cells) else "" for place in places]
 
 
 def _arrow_shard(
@@ -92,15 +94,28 @@ def _parquet(path: Path, stack: contextlib.ExitStack) -> Shard:
     if is_gzipped(path):
         source = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         with gzip.open(path) as packed:
-            shutil.copyfileobj(packed, source)
+            while piece := packed.read(1 << 24):
+                check_unpacked(path, source.tell() + len(piece))
+                source.write(piece)
     # These settings read a page at a time, and not a row group, which may be the whole file.
     file = stack.enter_context(parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False))
-    return _arrow_shard(
-        str(path),
-        path.parent,
-        file.schema_arrow,
-        lambda names: file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False),
-    )
+    if file.metadata.num_rows > MAX_ROWS:
+        raise LayerkeepError(f"{path} has more than {MAX_ROWS:,} rows. Split it into shards.")
+    return _arrow_shard(str(path), path.parent, file.schema_arrow, partial(_checked_batches, path, file))
+
+
+def _checked_batches(path: Path, file: Any, names: list[str]) -> Any:
+    """A value that is stored once may fill a million rows, so only unpacking them all tells their size."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+    chunks = [each for each in chunks if {each.path_in_schema, each.path_in_schema.split(".")[0]} & {*names}]
+    check_unpacked(path, sum(max(each.total_uncompressed_size, 8 * each.num_values) for each in chunks))
+    # No value is larger than the chunk that it lies in.
+    rows = max(1, _BATCH_BYTES // max([1, *(each.total_uncompressed_size for each in chunks)]))
+    batches = partial(file.iter_batches, columns=names, use_threads=False)
+    for size in itertools.accumulate(batch.nbytes for batch in batches(min(rows, 65_536))):
+        check_unpacked(path, size)
+    return batches(_BATCH_ROWS)
 
 
 def _json(path: Path, columns: Columns) -> Shard:
@@ -108,20 +123,16 @@ def _json(path: Path, columns: Columns) -> Shard:
     first = [record for _, record in itertools.islice(records(), 100)]
     if not first:
         raise LayerkeepError(f"{path} holds no samples. Give data with at least one.")
-    names = list(first[0])
-    for name in itertools.chain(*first):
-        if name not in names and column_key(name) not in map(column_key, names):
-            names.append(name)
-
-    def cell(record: dict[str, Any], name: str) -> Any:
-        if name in record:
-            return record[name]
-        return next((value for key, value in record.items() if column_key(key) == column_key(name)), None)
+    key_of, names = functools.cache(column_key), list(first[0])
+    known, later = set(map(key_of, names)), {key_of(name): name for name in itertools.chain(*first[1:])}
+    names += [name for key, name in later.items() if key not in known]
 
     def rows(places: list[int]) -> Rows:
+        wanted = [names[place] for place in places]
         for number, record in records():
             if any(value not in (None, "") for value in record.values()):  # a converted blank row
-                yield number, [cell(record, names[place]) for place in places]
+                respelled = {key_of(name): value for name, value in record.items()}
+                yield number, [record.get(name, respelled.get(key_of(name))) for name in wanted]
 
     return Shard(str(path), path.parent, names, rows)
 

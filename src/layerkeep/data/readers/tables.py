@@ -11,7 +11,7 @@ from typing import Any, Literal
 from layerkeep.data.examples import Examples
 from layerkeep.data.readers.columns import Columns, column_key, names_images
 from layerkeep.data.readers.image_files import IMAGE_ENDINGS, Spool, SpooledImage, check_bytes
-from layerkeep.data.readers.label_doubts import question_ids, question_last_row
+from layerkeep.data.readers.label_doubts import refuse_ids, refuse_totals
 from layerkeep.data.readers.labels import ClassList, Labels, class_list, class_name, labels_of
 from layerkeep.data.readers.listing import UNREAD_PHOTOS, refuse_unread_photo
 from layerkeep.data.readers.several_labels import with_several_labels
@@ -35,7 +35,8 @@ class TableReader:
         self._first, self._names, self._typed = "", [""], True
 
     def add(self, table: Shard) -> None:
-        chosen = [place for place in self._columns.choose(table.columns, table.name) if place is not None]
+        (first, *joined), label = self._columns.choose(table.columns, table.name)
+        chosen = [first] if label is None else [first, label]
         names = [table.columns[place] for place in chosen]
         if not self._shards:
             self._first, self._names = table.name, names
@@ -45,10 +46,15 @@ class TableReader:
                 f"{', '.join(self._names)}. Give all shards the same columns."
             )
         start = len(self._cells)
-        others = [at for at in range(len(table.columns)) if self._columns.keeps_others and at not in chosen]
+        # Columns that are joined are also kept as they were.
+        others = [at for at in range(len(table.columns)) if at not in chosen or joined]
+        others = others if self._columns.keeps_others else []
         headings = _distinct([table.columns[at] for at in others])
-        for number, (cell, *rest) in table.rows(chosen + others):
+        for number, row in table.rows(joined + chosen + others):
             self._places.append(f"{table.name}, row {number}")
+            cell, *rest = row[len(joined) :]
+            if joined:
+                cell = _joined([cell, *row[: len(joined)]], self._places[-1])
             self._cells.append(self._kept(cell, self._places[-1]))
             self._labels += rest[: len(chosen) - 1]
             if self._columns.keeps_others:
@@ -60,15 +66,18 @@ class TableReader:
         self._shards.append((range(start, len(self._cells)), table.folder, _listed(table, names[1:])))
 
     def finish(self) -> Examples:
+        for rows, _, _ in self._shards:
+            if rows and self._labels:
+                refuse_totals(self._cells[rows[-1]], self._labels[rows[-1]], self._places[rows[-1]])
         kind, inputs = self._inputs()
         examples = Examples(kind, inputs, places=self._places, other_cells=self._others)
         separator, listed = self._columns.label_separator, self._shards[0][2]
         if several := with_several_labels(examples, self._labels, separator, listed, self._typed):
             return several
         examples = replace(examples, **self._numbered()._asdict())
-        if examples.classes and not examples.label_problem:
-            question_ids(self._names[1], self._labels)
-            question_last_row(inputs[-1], self._labels[-1], self._places[-1])
+        is_confirmed = self._columns.label or self._columns.usual_label or listed
+        if examples.classes and not examples.label_problem and not is_confirmed:
+            refuse_ids(self._names[1], self._labels)
         return examples
 
     def _kept(self, cell: Any, place: str) -> str | SpooledImage:
@@ -91,6 +100,8 @@ class TableReader:
         # One ticket that ends in "see photo.jpg" makes no column of images.
         paths = sum(text.lower().endswith(IMAGE_ENDINGS + UNREAD_PHOTOS) for text in texts)
         if len(texts) < len(cells) or 2 * paths > len(cells) or names_images(self._names[0]):
+            if len(self._columns.inputs) > 1:
+                raise LayerkeepError("Images cannot be joined with other columns. Give one --input-column.")
             for indices, folder, _ in self._shards:
                 for index in indices:
                     if isinstance(cell := cells[index], str):
@@ -121,13 +132,18 @@ class TableReader:
         )
 
 
+def _joined(cells: list[Any], place: str) -> str:
+    if any(isinstance(cell, bytes | list | dict) for cell in cells):
+        raise LayerkeepError(f"Only texts can be joined, and {place} holds more. Give one --input-column.")
+    return "\n".join(filter(None, (_as_text(cell).strip() for cell in cells)))
+
+
 def _distinct(names: list[str]) -> list[str]:
     """A repeated name gets the first number that makes it no other column's."""
-    taken, distinct = set(names), dict[str, None]()
+    taken, distinct, numbers = set(names), dict[str, None](), {name: itertools.count(2) for name in names}
     for name in names:
-        numbered = (f"{name} ({number})" for number in itertools.count(2))
-        free = (each for each in numbered if each not in taken and each not in distinct)
-        distinct[next(free) if name in distinct else name] = None
+        numbered = (f"{name} ({number})" for number in numbers[name])
+        distinct[next(each for each in numbered if each not in taken) if name in distinct else name] = None
     return list(distinct)
 
 

@@ -14,6 +14,7 @@ from layerkeep.system.errors import LayerkeepError, explaining, warn
 MAX_FIELD = 1_000_000
 MAX_LINE = 10 * MAX_FIELD
 MAX_FILE_BYTES = 2 << 30
+_MOST_GROWTH = 10
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252")
 # What other alphabets and damaged UTF-8 turn into as Windows-1252, and no text in that code page holds.
 _GARBLED = re.compile("[À-ÿ]{4}|[ÂÃ][¡-¿]|â€")
@@ -22,6 +23,18 @@ _GARBLED = re.compile("[À-ÿ]{4}|[ÂÃ][¡-¿]|â€")
 def is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(2) == b"\x1f\x8b"
+
+
+def most_unpacked(path: Path) -> int:
+    """A large file may hold more than `MAX_FILE_BYTES`, as its images never lie in memory together."""
+    return max(MAX_FILE_BYTES, _MOST_GROWTH * path.stat().st_size)
+
+
+def check_unpacked(path: Path, size: int) -> None:
+    if size > most_unpacked(path):
+        raise LayerkeepError(
+            f"{path} holds more than {most_unpacked(path) >> 30} GiB when unpacked. Split it into shards."
+        )
 
 
 def lines_of(path: Path, longest: int = MAX_LINE) -> Iterator[str]:

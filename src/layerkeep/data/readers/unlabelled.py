@@ -4,6 +4,7 @@ import difflib
 import itertools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -23,12 +24,16 @@ _CONTENT = {"image": "images", "text": "texts", "array": "arrays that are not im
 
 
 def read_inputs(
-    source: str, kind: Literal["image", "text"], input_column: str | None = None, keep_others: bool = False
+    source: str,
+    kind: Literal["image", "text"],
+    input_column: str | Sequence[str] | None = None,
+    keep_others: bool = False,
+    usual_inputs: Sequence[str] = (),
 ) -> Examples:
     """Inputs for a model of that `kind`. Any labels beside them are a column like the others."""
     if kind == "image" and source in DATASET_NAMES:
         return sources.read_built_in(source, None)
-    columns = Columns(input_column, kind=kind, keeps_others=keep_others)
+    columns = Columns(input_column, kind=kind, keeps_others=keep_others, usual_inputs=usual_inputs)
     found = _bare_inputs(source, columns) or sources.read_training_split(source, columns)
     examples = sources.not_empty(
         Examples(found.kind, found.inputs, places=found.places, other_cells=found.other_cells), source

@@ -1,7 +1,6 @@
 """The table in an Excel workbook, with each cell as the CSV file of its sheet would have it."""
 
 import datetime
-import itertools
 import re
 import warnings
 import zipfile
@@ -22,21 +21,29 @@ MAX_CELLS = 20_000_000
 _ESCAPED = re.compile("_x(00[01][0-9A-F])_")
 
 
+class _Uncomputed(str):
+    """The place of a formula that has no saved value, as in a workbook that a script wrote."""
+
+
+def computed(cell: str) -> str:
+    """For the cells that are used. In the other columns, such a formula does no harm."""
+    if isinstance(cell, _Uncomputed):
+        raise LayerkeepError(
+            f"The formula in {cell} was saved without its value. Open the file in a spreadsheet program, "
+            "and save it again."
+        )
+    return cell
+
+
 def read_workbook(path: Path, columns: Columns) -> tuple[list[str], list[Row]]:
     """The header and the rows of the one sheet that has the data."""
     remedy = "Save it again as .xlsx without a password, or as CSV."
     # The archive, its XML and openpyxl's own checks each raise their own kinds of error.
     with explaining((Exception,), f"Could not read {path} as an Excel workbook", remedy):
         _refuse_if_too_large(path)
-        with _visible_sheets(path, values=True) as visible:
-            sheets = {sheet.title: rows for sheet in visible if (rows := _rows(path, sheet))}
-        uncomputed = _uncomputed_formulas(path)
-    if uncomputed:
-        warn(
-            f"{path} has formulas that were saved without their values, and so read as empty cells "
-            f"({len(uncomputed):,} in all, such as {uncomputed[0]!r}). "
-            "Open the file in a spreadsheet program, and save it again."
-        )
+        with _visible_sheets(path, values=True) as saved, _visible_sheets(path, values=False) as written:
+            found = {sheet.title: _rows(path, sheet, own) for sheet, own in zip(saved, written, strict=True)}
+    sheets = {title: rows for title, rows in found.items() if rows}
     if not sheets:
         raise LayerkeepError(f"{path} holds no samples. Give data with at least one.")
     fits = {title: columns.recognised(header_cells(rows, columns)) for title, rows in sheets.items()}
@@ -73,29 +80,19 @@ def _visible_sheets(path: Path, values: bool) -> Iterator[list[Any]]:
         yield sheets
 
 
-def _uncomputed_formulas(path: Path) -> list[str]:
-    """The places of formulas that have no saved value, as in a workbook that a script wrote."""
-    with _visible_sheets(path, values=False) as written, _visible_sheets(path, values=True) as saved:
-        return [
-            f"{sheet.title}!{cell.coordinate}"
-            for sheet, saved_sheet in zip(written, saved, strict=True)
-            if any(cell.data_type == "f" for cell in _cells(sheet))
-            for cell, result in zip(_cells(sheet), _cells(saved_sheet), strict=True)
-            # A formula that gave "" has no value either, but it has the type of text.
-            if cell.data_type == "f" and result.value is None and result.data_type == "n"
-        ]
-
-
-def _cells(sheet: Any) -> Iterator[Any]:
-    return itertools.chain.from_iterable(sheet.iter_rows())
-
-
-def _rows(path: Path, sheet: Any) -> list[Row]:
+def _rows(path: Path, saved: Any, written: Any) -> list[Row]:
     rows, count = [], 0
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
+    for number, (cells, formulas) in enumerate(zip(saved.iter_rows(), written.iter_rows(), strict=True), 1):
         if (count := count + max(1, len(cells))) > MAX_CELLS:
             raise LayerkeepError(f"A sheet of {path} has more than {MAX_CELLS:,} cells. Save it as CSV.")
-        if texts := without_empty_end(list(map(_text, cells))):
+        texts = [
+            # A formula that gave "" has no value either, but it has the type of text.
+            _Uncomputed(f"{saved.title}!{formula.coordinate} of {path}")
+            if formula.data_type == "f" and cell.value is None and cell.data_type == "n"
+            else _text(cell)
+            for cell, formula in zip(cells, formulas, strict=True)
+        ]
+        if without_empty_end(texts):
             rows.append((number, texts))
     return rows
 

@@ -1,18 +1,23 @@
 import os
 import re
 import stat
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
 
 from layerkeep import LayerkeepError
+from layerkeep.apps.classifier.export import program
 from layerkeep.apps.classifier.export import weights as export
 from layerkeep.apps.classifier.export.onnx_graph import export_onnx
 from layerkeep.apps.classifier.export.weights import export_classifier
 from layerkeep.apps.classifier.network.starting import open_classifier
+from layerkeep.data.examples import Examples
 
 KEPT = {"keep_classes": True}
 
@@ -58,14 +63,40 @@ def test_an_onnx_export_gives_the_models_probabilities(learned, samples, tmp_pat
     model = learned(name, kind, quadratic=True)
     export_onnx(model, tmp_path)
     assert_program_agrees(model, tmp_path, samples, monkeypatch)
+    assert b".py" not in (tmp_path / "model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("bits", [None, 12])
+def test_the_program_opens_any_image_as_predict_does(learned, tmp_path, monkeypatch, bits):
+    monkeypatch.chdir(tmp_path)
+    model, grey = learned("timm_vit", "image"), np.arange(64).reshape(8, 8)
+    model.encoder = replace(model.encoder, bits=bits)
+    palette = Image.fromarray(grey.astype(np.uint8)).convert("P")
+    palette.info["transparency"] = 3
+    deep = [(grey * factor).astype(np.uint16) for factor in (2, 60, *[1000] * (bits is None))]
+    layered = [np.dstack([grey * 3] * channels).astype(np.uint8) for channels in (2, 4)]
+    for image in [palette, *map(Image.fromarray, [*deep, *layered, (grey / 64).astype(np.float32)])]:
+        image.save("photo.jpg", "TIFF" if image.mode == "F" else "PNG")
+        exec(f"{program.imports(model)}\n{program.opening(model)}", results := {})
+        with warnings.catch_warnings(action="ignore"):
+            expected = model.as_input(Examples("image", ["photo.jpg"])).read(0)
+        assert results["image"].tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(("shares", "printed"), [([0.6, 0.1, 0.9], "['c', 'a']"), ([0.2, 0.4, 0.1], "['b']")])
+def test_the_program_prints_every_label_and_at_least_one(learned, capsys, shares, printed):
+    model = learned("timm_vit", "image")
+    model.set_head("abc", model.head._replace(members=torch.ones(4, 3)))
+    exec(program.answering(model), {"probabilities": dict(zip("abc", shares, strict=True))})
+    assert capsys.readouterr().out.strip() == printed
 
 
 def assert_program_agrees(model, folder, samples, monkeypatch):
-    program = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    assert "layerkeep" not in program
+    code = re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    assert "layerkeep" not in code
     monkeypatch.chdir(folder)
     Image.fromarray(samples["image"][0]).save("photo.jpg", "PNG")
-    exec(program.replace("Some text", "w1 w2 w3"), results := {})
+    exec(code.replace("Some text", "w1 w2 w3"), results := {})
     expected = probabilities(model, "w1 w2 w3" if model.kind == "text" else samples["image"][0])
     assert results["probabilities"] == pytest.approx(expected, abs=1e-5)
 

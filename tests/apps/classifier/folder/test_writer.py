@@ -170,7 +170,7 @@ def test_a_list_that_could_not_be_read_again_is_not_written(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3, "versions": "of another shape"}, "format version 3.*Upgrade"),
+        ({"format_version": 4, "versions": "of another shape"}, "format version 4.*Upgrade"),
         ({"format_version": "one"}, "damaged"),
         ({"current": 5}, "damaged"),
     ],

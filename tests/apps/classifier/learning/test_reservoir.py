@@ -30,7 +30,7 @@ def test_the_capacity_holds_until_it_is_changed():
 
 def test_each_class_holds_out_what_it_can_spare():
     labels = torch.arange(5).repeat_interleave(torch.tensor([1, 3, 4, 20, 2000]))
-    held = deal_folds(labels, 0) == 0
+    held = deal_folds(labels, labels >= 0, 0) == 0
     assert labels[held].bincount().tolist() == [0, 0, 1, 3, 100]
-    assert held.equal(deal_folds(labels, 0) == 0)
-    assert not held.equal(deal_folds(labels, 1) == 0)
+    assert held.equal(deal_folds(labels, labels >= 0, 0) == 0)
+    assert not held.equal(deal_folds(labels, labels >= 0, 1) == 0)

@@ -21,7 +21,9 @@ def edited(original, folder, file="config.json", **changes):
     return str(folder)
 
 
-@pytest.mark.parametrize(("name", "length"), [("bert", 16), ("Roberta", 128)])
+@pytest.mark.parametrize(
+    ("name", "length"), [("bert", 16), ("Roberta", 129), ("DistilBert", 512), ("XLNet", 512)]
+)
 def test_a_backbone_starts_without_classes_at_a_length_that_it_takes(source, name, length):
     before = torch.get_rng_state()
     model = open_classifier(source(name), "text")

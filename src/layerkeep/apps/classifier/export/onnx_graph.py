@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from layerkeep.apps.classifier.export.weights import write_classes
+from layerkeep.apps.classifier.export import program
 from layerkeep.apps.classifier.heads.head import familiarity
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.encoders import PADDING, ImageEncoder, TextEncoder
@@ -32,34 +33,28 @@ of the classes in `classes.json`.{rejection}
 Run this from the folder that holds this file:
 
 ```python
-import json
-from pathlib import Path
+{imports}
 
-import numpy as np
-import onnxruntime
+{opening}
 {preparation}
 outputs = onnxruntime.InferenceSession("model.onnx").run(None, inputs)
 probabilities = dict(zip(json.loads(Path("classes.json").read_text()), outputs[1][0].tolist()))
-print(max(probabilities, key=probabilities.get))
+{answering}
 ```
 """
+_IMPORTS = ("import json", "from pathlib import Path", "import numpy as np", "import onnxruntime")
 _REJECTION = """ The third is each input's `familiarity`. `thresholds.json` gives, for a share of known
 inputs to turn away, the familiarity below which to do so."""
 _TEXT = """\
-from tokenizers import Tokenizer
-
-tokenizer = Tokenizer.from_file("tokenizer.json")
+tokenizer = tokenizers.Tokenizer.from_file("tokenizer.json")
 tokenizer.enable_truncation({max_length})
 tokenizer.enable_padding()
-rows = tokenizer.encode_batch(["Some text"])
+rows = tokenizer.encode_batch([text])
 inputs = {{
     "input_ids": np.array([row.ids for row in rows], np.int64),
     "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
 }}"""
 _IMAGE = """\
-from PIL import Image, ImageOps
-
-image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")
 width, height = {resized}
 left, top = round((width - {size}) / 2), round((height - {size}) / 2)
 image = image.resize((width, height), Image.Resampling.{filter})
@@ -97,16 +92,17 @@ def export_onnx(model: NamedClassifier, folder: Path) -> None:
             warnings.catch_warnings(action="ignore"),
         ):
             logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-            torch.onnx.export(
+            exported: Any = torch.onnx.export(
                 graph,
                 tuple(traced.values()),
-                staging / _GRAPH,
                 input_names=list(traced),
                 output_names=outputs,
                 dynamic_shapes=[varying] * len(traced),
-                external_data=False,
                 verbose=False,
             )
+            # Each node comes with a stack trace, whose paths are those of this machine.
+            library("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(exported.model)
+            exported.save(staging / _GRAPH, external_data=False)
             feed = {name: tensor.numpy() for name, tensor in checked.items()}
             (found,) = runtime.InferenceSession(staging / _GRAPH).run(["probabilities"], feed)
         expected = model.head.probabilities(model.features(encoder(values)))
@@ -135,7 +131,10 @@ def _write_companions(model: NamedClassifier, folder: Path) -> None:
     page = _PAGE.format(
         package="pillow" if isinstance(encoder, ImageEncoder) else "tokenizers",
         rejection="" if thresholds is None else _REJECTION,
+        imports=program.imports(model, *_IMPORTS, *["import tokenizers"] * (model.kind == "text")),
+        opening=program.opening(model),
         preparation=_preparation(encoder),
+        answering=program.answering(model),
     )
     (folder / "README.md").write_text(page, encoding="utf-8")
 

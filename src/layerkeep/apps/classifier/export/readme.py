@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from layerkeep.apps.classifier.export import program
 from layerkeep.apps.classifier.folder.manifest import BACKBONE
 from layerkeep.apps.classifier.folder.stored import HEAD
 from layerkeep.apps.classifier.heads.head import Head
@@ -28,7 +29,6 @@ _APART = (
     f"`{BACKBONE}/` is a {{library}} model that gives features, `{HEAD}` the head on them, and "
     "`classes.json` the names of its classes."
 )
-_IMAGE = 'image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("RGB")'
 
 
 def readme(network: Any, model: NamedClassifier, whole: bool) -> str:
@@ -43,8 +43,6 @@ def readme(network: Any, model: NamedClassifier, whole: bool) -> str:
         setup, outputs = _transformers(network, encoder, place), _transformers_outputs(network)
         names = "[model.config.id2label[place] for place in range(model.config.num_labels)]"
     imports = {"import torch", f"import {library.lower()}"}
-    if not is_text:
-        imports |= {"from PIL import Image, ImageOps"}
     if not is_text and not is_timm:
         imports |= {"from torchvision import transforms"}
     if not whole:
@@ -55,24 +53,25 @@ def readme(network: Any, model: NamedClassifier, whole: bool) -> str:
     if not whole:
         steps = [*(_two_stages(network) if model.earlier_stage else [f"features = {outputs}"]), *_head(head)]
     shares = "logits.softmax(0)" if head.members is None else '(logits.softmax(0) @ head["members"])'
-    program = [
-        *sorted(imports, key=lambda line: (line.startswith("from"), line.lower())),
+    lines = [
+        program.imports(model, *imports),
         "",
         *setup,
         f"classes = {names}",
         "",
-        'inputs = tokenizer("Some text", truncation=True, return_tensors="pt")' if is_text else _IMAGE,
+        program.opening(model),
+        *['inputs = tokenizer(text, truncation=True, return_tensors="pt")'] * is_text,
         "with torch.no_grad():",
         *(f"    {step}" for step in steps),
         f"probabilities = dict(zip(classes, {shares}.tolist()))",
-        "print(max(probabilities, key=probabilities.get))",
+        program.answering(model),
     ]
     layout = f"This folder is a {library} model with its class names and its preprocessing."
     return _PAGE.format(
         title="Text" if is_text else "Image",
         packages="timm" if is_timm else "torch transformers" + ("" if is_text else " torchvision"),
         layout=layout if whole else _APART.format(library=library),
-        program="\n".join(program),
+        program="\n".join(lines),
     )
 
 

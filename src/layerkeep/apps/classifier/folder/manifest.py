@@ -14,7 +14,7 @@ from layerkeep.system.documents import read_document
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.files import sha256_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "layerkeep.json"
 VERSIONS = "versions"
 SHARED = "shared"
@@ -45,13 +45,23 @@ class Origin(BaseModel):
     max_length: int | None = None
 
 
+class TableLayout(BaseModel, frozen=True):
+    """The options that say how a user's data is read."""
+
+    input_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    label_separator: str | None = None
+
+
 class Provenance(BaseModel):
     """What made a version."""
 
     action: Literal["adopt", "learn", "correct", "classes"]
     data: str
-    settings: dict[str, int | float | str | None]
+    settings: dict[str, bool | int | float | str | None]
     account: UpdateSummary
+    layout: TableLayout = TableLayout()
+    """As it was given to this command."""
 
 
 class Version(Provenance):
@@ -97,6 +107,11 @@ class Manifest(BaseModel):
         while line[-1].parent is not None:
             line.append(self.versions[line[-1].parent - 1])
         return line[::-1]
+
+    def layout(self, version: Version | None = None) -> TableLayout:
+        """Each option as it was last given on the way to this or the current version."""
+        given = [each.layout.model_dump(exclude_defaults=True) for each in self.lineage(version)]
+        return TableLayout(**{option: value for own in given for option, value in own.items()})
 
     def first_taught(self, version: Version | None = None) -> dict[str, int]:
         """For each class of this or the current version, the number of the one that first taught it."""

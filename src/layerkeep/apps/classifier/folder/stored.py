@@ -125,7 +125,7 @@ def _load(folder: Path) -> NamedClassifier:
         raise ValueError(f"it names the unknown or wrong network {description['network']!r}")
     encoder: ImageEncoder | TextEncoder
     if kind == "text":
-        encoder = text_encoder(str(source), network.model.config, settings["max_length"])
+        encoder = text_encoder(str(source), network.model, settings["max_length"])
     else:
         tuples = {name: tuple(settings[name]) for name in ("mean", "std", "augment")}
         encoder = ImageEncoder(**settings | tuples)

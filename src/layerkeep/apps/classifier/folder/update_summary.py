@@ -29,6 +29,8 @@ class UpdateSummary(BaseModel):
     kept_samples: int
     """Those that the version stores for replay."""
     warnings: list[str]
+    objections: list[str] = []
+    """Those of the warnings that keep an update from becoming current, unless the user insists."""
     seconds: float
     backbone: Literal["frozen", "tried", "trained"] | None = None
     """Only format 2 has "tried", for training that was undone. Format 1 did not record this."""

@@ -90,7 +90,9 @@ def row_head(statistics: Statistics, setting: Setting, linear: bool = False) -> 
 def cross_validate(statistics: Statistics) -> CrossValidation:
     shrinkages = (SHRINKAGE,) if statistics.pooled else _SHRINKAGES
     folds = []
-    for rows, groups, means, scatter, freedom in _folds(statistics, range(len(statistics.groups))):
+    for rows, groups, means, scatter, freedom in _folds(
+        statistics, range(len(statistics.groups)), statistics
+    ):
         heads = [Gaussians(means, scatter, freedom, statistics.blocks, each).linear() for each in shrinkages]
         familiar = familiarity(rows, directions(means, statistics.blocks[-1]))
         folds.append((groups, familiar, *(head.scores(rows) for head in heads)))
@@ -107,11 +109,14 @@ def cross_validate(statistics: Statistics) -> CrossValidation:
 
 
 def answers_without(
-    statistics: Statistics, setting: Setting, chosen: Collection[int]
+    statistics: Statistics, setting: Setting, chosen: Collection[int], source: Statistics | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The stand-ins' groups and answers when only the `chosen` groups leave any out, as in an update."""
+    """The stand-ins' groups and answers when only the `chosen` groups leave any out, as in an update.
+
+    With a `source` from before some samples were added, they stand in for its samples alone.
+    """
     found = [(torch.zeros(0, dtype=torch.int64),) * 2]
-    for rows, groups, means, scatter, freedom in _folds(statistics, chosen):
+    for rows, groups, means, scatter, freedom in _folds(statistics, chosen, source or statistics):
         head = Gaussians(means, scatter, freedom, statistics.blocks, setting.shrinkage).linear()
         found.append((groups, head.scores(rows).argmax(1)))
     groups, answers = map(torch.cat, zip(*found, strict=True))
@@ -119,14 +124,15 @@ def answers_without(
 
 
 def _folds(
-    statistics: Statistics, chosen: Collection[int]
+    statistics: Statistics, chosen: Collection[int], source: Statistics
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor, int]]:
     """Stand-ins and their groups, with the means, the scatter and its freedom that are left without them."""
     moments, all_means = list(statistics.groups.values()), statistics.means_and_offsets[0]
-    most = max(1, min(256, _STAND_INS_IN_ALL // len(moments)))
-    drawn, parts = _drawn_stand_ins(statistics, most) if statistics.pooled else None, {}
+    origins = list(source.groups.values())
+    most = max(1, min(256, _STAND_INS_IN_ALL // len(origins)))
+    drawn, parts = _drawn_stand_ins(source, most) if source.pooled else None, {}
     for group in chosen:
-        each = moments[group]
+        each = origins[group]
         if drawn is not None and not each.is_whole:
             parts[group] = [drawn[group]]
         elif each.freedom:
@@ -135,7 +141,7 @@ def _folds(
         held = {group: own[fold] for group, own in parts.items() if fold < len(own)}
         means, lost, freedom = all_means.clone(), [all_means[:0]], statistics.freedom
         for group, rows in held.items():
-            if moments[group].is_whole:
+            if origins[group].is_whole:
                 mean, removed = moments[group].leaving(rows)
                 means[group] += mean - moments[group].mean
                 lost.append(removed)

@@ -92,3 +92,13 @@ def outlook(
     taken = ratio * (truth * (1 - given) * given_before).sum(0)
     confusion = ratio * (truth * (1 - given)).T @ (given * (1 - members[checked.groups]))
     return Outlook(1 - errors, taken.minimum(errors), confusion.minimum(errors[:, None]))
+
+
+def newly_mistaken(before: Statistics, after: Statistics, setting: Setting) -> tuple[Tensor, Tensor]:
+    """How many more of each earlier group's stand-ins go to each other group now, and how many it has."""
+    old, counts = len(before.groups), []
+    for statistics in (before, after):
+        groups, answers = answers_without(statistics, setting, range(old), before)
+        pairs = groups * len(after.groups) + answers
+        counts.append(pairs.bincount(minlength=old * len(after.groups)).view(old, -1))
+    return (counts[1] - counts[0]).fill_diagonal_(0), counts[0].sum(1)

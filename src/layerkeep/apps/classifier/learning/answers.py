@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +26,9 @@ class Answer(NamedTuple):
         return self.top[0][1]
 
 
-def feature_batches(model: NamedClassifier, count: int, read: Callable[[int], Any]) -> Iterator[Tensor]:
-    return (features_of(model, inputs) for inputs in input_batches(model, count, read))
+def feature_batches(model: NamedClassifier, examples: Examples) -> Iterator[Tensor]:
+    batches = input_batches(model, examples.count, model.as_input(examples).read)
+    return (features_of(model, inputs) for inputs in batches)
 
 
 def least_familiarity(model: NamedClassifier, reject: float | None) -> float | None:
@@ -75,9 +76,8 @@ def answers_for(
     top: int = 1,
     reject: float | None = None,
 ) -> list[Answer]:
-    model.require_kind(examples.kind)
     least, answers = least_familiarity(model, reject), list[Answer]()
-    for features in feature_batches(model, examples.count, examples.read):
+    for features in feature_batches(model, examples):
         answers += answers_to(model, features, top, least)
         progress(len(answers))
     return answers

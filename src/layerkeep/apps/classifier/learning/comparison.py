@@ -1,7 +1,6 @@
 """Two versions of a model on the same inputs."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import torch
 from pydantic import BaseModel
@@ -14,10 +13,9 @@ from layerkeep.apps.classifier.learning.answers import (
     described,
     feature_batches,
 )
-from layerkeep.apps.classifier.learning.evaluation import labels_in, read_checks
+from layerkeep.apps.classifier.learning.evaluation import labels_in
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.examples import Examples
-from layerkeep.data.readers.unlabelled import read_inputs
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.user_text import listing
 
@@ -69,21 +67,6 @@ def chosen_versions(folder: ModelFolder, numbers: list[int]) -> tuple[Version, V
     if not numbers and second.parent is None:
         raise LayerkeepError(f"{folder.path} is at its first version. Name two versions to compare.")
     return folder.version(numbers[0] if numbers else second.parent), second
-
-
-def read_any(
-    model: NamedClassifier, source: str, data_dir: Path | None, input_column: str | None, *labels: str | None
-) -> Examples:
-    """With the labels if there are any. `labels` are their column and their separator."""
-    try:
-        return read_checks(source, data_dir, input_column, *labels)
-    except LayerkeepError as error:
-        if any(labels):
-            raise
-        examples = read_inputs(source, model.kind, input_column)
-        if examples.count > 1:  # nobody expects a label on one photo or text
-            warn(f"Comparing without labels, since none could be read. {error}")
-        return examples
 
 
 def compare_versions(
@@ -154,11 +137,10 @@ def _answers(
 ) -> list[list[Answer]]:
     """A backbone that the versions share runs once."""
     first, second = ({name for name in each.shared if f"/{BACKBONE}/" in name} for each in versions)
-    if not first or first != second:
+    if not first or first != second or models[0].bits != models[1].bits:
         return [answers_for(model, examples, progress) for model in models]
-    models[0].require_kind(examples.kind)
     found: list[list[Answer]] = [[], []]
-    for features in feature_batches(models[0], examples.count, examples.read):
+    for features in feature_batches(models[0], examples):
         for answers, model in zip(found, models, strict=True):
             answers += answers_to(model, features)
         progress(len(found[0]))

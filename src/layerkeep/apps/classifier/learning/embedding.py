@@ -1,5 +1,6 @@
 """A backbone's features, a few inputs at a time, so that memory does not grow with the inputs."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from layerkeep.apps.classifier.network.named import NamedClassifier
-from layerkeep.data.encoders import PADDING
+from layerkeep.data.encoders import PADDING, TextEncoder
+from layerkeep.system.errors import warn
 
 _TEXTS_SORTED_AT_ONCE = 1024
 _TOKENS_A_BATCH = 2048
@@ -17,10 +19,21 @@ _IMAGES_A_BATCH = {"cpu": 8, "accelerator": 32}
 
 def input_batches(model: NamedClassifier, count: int, read: Callable[[int], Any]) -> Iterator[Tensor]:
     """Each input is read once, in order."""
-    where = "cpu" if model.head_weight.is_cpu else "accelerator"
+    where, encoder, cut = "cpu" if model.head_weight.is_cpu else "accelerator", model.encoder, 0
     size = _TEXTS_SORTED_AT_ONCE if model.kind == "text" else _IMAGES_A_BATCH[where]
     for first in range(0, count, size):
-        yield model.encoder(map(read, range(first, min(first + size, count))))
+        values = map(read, range(first, min(first + size, count)))
+        if not isinstance(encoder, TextEncoder):
+            yield encoder(values)
+            continue
+        inputs = encoder(texts := list(values))
+        cut += sum(map(encoder.cuts, itertools.compress(texts, (inputs[:, -1] != PADDING).tolist())))
+        yield inputs
+    if cut and isinstance(encoder, TextEncoder):
+        warn(
+            f"{cut} of the {count} texts are longer than {encoder.max_length} tokens, and are cut there. To "
+            "read more, start a new folder with a higher --max-length, or from a model that takes more."
+        )
 
 
 @torch.no_grad()

@@ -1,23 +1,24 @@
 """A version measured on labelled data: overall, by class, by update, and mistake by mistake."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection
-from pathlib import Path
 
 from pydantic import BaseModel
 
-from layerkeep.apps.classifier.folder.manifest import Manifest, Version
-from layerkeep.apps.classifier.learning.answers import answers_for, described
+from layerkeep.apps.classifier.folder.manifest import Manifest, ModelFolder, Version
+from layerkeep.apps.classifier.learning.answers import answers_to, described, least_familiarity
+from layerkeep.apps.classifier.learning.embedding import placed
+from layerkeep.apps.classifier.learning.knowledge_files import load_knowledge
+from layerkeep.apps.classifier.learning.reading import read_through
 from layerkeep.apps.classifier.network.named import NamedClassifier
-from layerkeep.data.datasets.catalog import DATASET_NAMES
 from layerkeep.data.examples import Examples
-from layerkeep.data.readers.columns import Columns
-from layerkeep.data.readers.sources import leaves_split_open, read_examples, read_test_examples
-from layerkeep.system.errors import warn
+from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
 _log = logging.getLogger(__name__)
+_ANSWERED_AT_ONCE = 1024
 
 
 class Score(BaseModel):
@@ -60,6 +61,9 @@ class Evaluation(Score):
     """A sample is right if it gets exactly its labels, or if its class is unknown and it is rejected."""
 
     known_accuracy: float | None
+    learned_samples: int
+    """Those that the model has learned, and so is all but sure to get right."""
+    unseen_accuracy: float | None
     version: int
     by_update: list[UpdateScore]
     by_class: dict[str, ClassScore]
@@ -74,6 +78,9 @@ class Evaluation(Score):
     @property
     def verdict(self) -> list[str]:
         lines = [f"Accuracy of version {self.version}: {self.accuracy:.1%} of {self.samples} samples."]
+        if self.learned_samples:
+            others = "" if self.unseen_accuracy is None else f" On the others: {self.unseen_accuracy:.1%}."
+            lines.append(f"It has learned {self.learned_samples} of them, which flatters it.{others}")
         if self.unknown_classes and self.known_accuracy is not None:
             lines.append(f"On the classes that it knows: {self.known_accuracy:.1%}.")
         for kind, share in self.rejected or ():
@@ -81,27 +88,14 @@ class Evaluation(Score):
                 lines.append(f"It turned away {share:.1%} of the samples of {kind} classes.")
         return lines
 
-
-def read_checks(
-    source: str,
-    data_dir: Path | None,
-    input_column: str | None,
-    label_column: str | None = None,
-    label_separator: str | None = None,
-) -> Examples:
-    """The test split where there is one, since `learn` takes the training split of the same source."""
-    if source in DATASET_NAMES:
-        _log.info("Using the training split of %s, which `learn` also takes.", source)
-    elif test := read_test_examples(source, input_column, label_column, label_separator):
-        _log.info("Using the test split of %s.", source)
-        return test
-    examples = read_examples(source, data_dir, input_column, label_column, label_separator)
-    if source not in DATASET_NAMES and leaves_split_open(source, Columns(input_column, label_column)):
-        warn(
-            f"{source} has no test split beside the one that `learn` takes, so that one is measured. "
-            "Name another, as in photos/val or owner/name:validation."
-        )
-    return examples
+    def reaches(self, minimum: float) -> bool:
+        """Only samples that the model has not learned can show that."""
+        if 2 * self.learned_samples > self.samples:
+            raise LayerkeepError(
+                f"The model has learned {self.learned_samples} of these {self.samples} samples, so they "
+                "cannot show that it reaches --min-accuracy. Give samples that it has never learned."
+            )
+        return (self.unseen_accuracy or 0) >= minimum
 
 
 def labels_in(manifest: Manifest, version: Version, examples: Examples) -> list[tuple[str, ...]]:
@@ -114,14 +108,19 @@ def labels_in(manifest: Manifest, version: Version, examples: Examples) -> list[
 
 def evaluate_on(
     model: NamedClassifier,
-    manifest: Manifest,
+    folder: ModelFolder,
     version: Version,
     examples: Examples,
     progress: Callable[[int], None],
     reject: float | None = None,
 ) -> Evaluation:
+    manifest, least = folder.manifest, least_familiarity(model, reject)
     labels, taught = labels_in(manifest, version, examples), manifest.first_taught(version)
-    answers = answers_for(model, examples, progress, reject=reject)
+    reading = read_through(model, examples, lambda _stage, done, *_: progress(done))
+    batches = reading.features.split(_ANSWERED_AT_ONCE)
+    answers = [each for rows in batches for each in answers_to(model, placed(model, rows), least=least)]
+    knowledge, _ = load_knowledge(folder.verified(version), model.classes)
+    is_learned = knowledge.have_been_learned(reading.fingerprints) | (reading.checksum in knowledge.checksums)
     seen, given, found, confused = Counter[str](), Counter[str](), Counter[str](), Counter[tuple[str, str]]()
     is_known, is_right = [not taught.keys().isdisjoint(own) for own in labels], []
     for own, answer, known in zip(labels, answers, is_known, strict=True):
@@ -155,10 +154,13 @@ def evaluate_on(
         for row, answer in enumerate(answers)
         if not is_right[row]
     ]
+    unseen = list(itertools.compress(is_right, (~is_learned).tolist()))
     return Evaluation(
         samples=examples.count,
         accuracy=sum(is_right) / examples.count,
         known_accuracy=share(is_right, True),
+        learned_samples=examples.count - len(unseen),
+        unseen_accuracy=sum(unseen) / len(unseen) if unseen else None,
         version=version.number,
         by_update=[
             UpdateScore(**dict(score(classes)), version=each.number, data=each.data)

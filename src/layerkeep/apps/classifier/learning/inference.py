@@ -46,7 +46,7 @@ class LoadedModel(nn.Module):
     def probabilities(self, inputs: Input | Iterable[Input]) -> Tensor:
         """A row for each input and a column for each of `classes`, on the CPU."""
         examples, head = self._examples(inputs), self.network.head
-        batches = feature_batches(self.network, examples.count, examples.read)
+        batches = feature_batches(self.network, examples)
         none = torch.empty(0, len(self.classes), device="cpu")
         return torch.cat([none, *(head.probabilities(features).cpu() for features in batches)])
 
@@ -75,7 +75,7 @@ class LoadedModel(nn.Module):
                 wanted = "texts as strings" if takes_text else "images as paths or PIL images"
                 raise LayerkeepError(f"This model cannot take a {type(value).__name__}. Give it {wanted}.")
         values = [value if takes_text or isinstance(value, Image) else Path(value) for value in values]
-        return Examples(self.network.kind, values)
+        return Examples(self.network.kind, values, bits=self.network.bits)
 
 
 def load_model(folder: str | os.PathLike[str], *, version: int | None = None) -> LoadedModel:

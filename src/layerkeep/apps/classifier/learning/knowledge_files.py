@@ -17,6 +17,7 @@ from layerkeep.apps.classifier.learning.knowledge import Knowledge
 from layerkeep.apps.classifier.learning.reservoir import Reservoir
 
 _INDEX, _TENSORS = "knowledge.json", "knowledge.safetensors"
+_FINGERPRINTS = ("fingerprints", "earlier_fingerprints")
 
 StoredMoments = dict[str, Moments]
 """By the shared file that holds them."""
@@ -54,8 +55,9 @@ def save_knowledge(knowledge: Knowledge, place: Path, stored: StoredMoments) -> 
     tensors = {f"memory.{name}": tensor for name, tensor in vars(knowledge.reservoir).items()}
     tensors["checksums"] = torch.tensor([list(each) for each in knowledge.checksums], dtype=torch.uint8)
     for number, labels in enumerate(statistics.groups):
-        own = sorted(knowledge.fingerprints.get(labels, ()))
-        tensors[f"fingerprints.{number}"] = torch.tensor(own, dtype=torch.int64)
+        for name in _FINGERPRINTS:
+            own = sorted(getattr(knowledge, name).get(labels, ()))
+            tensors[f"{name}.{number}"] = torch.tensor(own, dtype=torch.int64)
     if pooled := statistics.pooled:
         tensors |= {
             "statistics.scatter": pooled.scatter,
@@ -84,10 +86,13 @@ def load_knowledge(place: Path, classes: list[str]) -> tuple[Knowledge, StoredMo
         own = load_file(shared_beside(place) / group.file)
         stored[group.file] = Moments(group.count, own["mean"].clone(), own["axes"].double(), group.freedom)
     groups = {group.labels: stored[group.file] for group in index.groups}
+    for name in _FINGERPRINTS:  # format 2 has only the first
+        common[name] = {
+            index.groups[int(at)].labels: own.tolist() for at, own in _under(f"{name}.", tensors).items()
+        }
     knowledge = Knowledge(
         Statistics(index.blocks, groups, _pooled(tensors)),
-        {labels: tensors[f"fingerprints.{number}"].tolist() for number, labels in enumerate(groups)},
-        {group.labels: group.mistakes for group in index.groups},
+        mistakes={group.labels: group.mistakes for group in index.groups},
         former_names=index.former_names,
         **common,
     )

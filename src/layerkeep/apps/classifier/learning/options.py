@@ -25,6 +25,7 @@ class UpdateOptions:
     epochs: int | None = None
     seed: int = 0
     device: str = "auto"
+    force: bool = False
 
     def __post_init__(self) -> None:
         if self.budget is not None and not 0 < self.budget < math.inf:

@@ -1,4 +1,4 @@
-"""The one pass over an update's data, which gives its features and what it is recognised by."""
+"""The one pass over labelled data, which gives its features and what it is recognised by."""
 
 import hashlib
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Reading:
 def read_through(
     model: NamedClassifier, examples: Examples, progress: ProgressCallback, stage: str = "Reading"
 ) -> Reading:
-    model.require_kind(examples.kind)
+    examples = model.as_input(examples)
     labels, digest, fingerprints = examples.label_sets(), hashlib.sha256(), []
 
     def read(row: int) -> Any:

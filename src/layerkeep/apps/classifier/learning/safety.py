@@ -3,9 +3,12 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from layerkeep.apps.classifier.heads.statistics import Labels
+from layerkeep.apps.classifier.heads.fitting import Setting
+from layerkeep.apps.classifier.heads.forecast import newly_mistaken
+from layerkeep.apps.classifier.heads.statistics import Labels, Statistics
 from layerkeep.apps.classifier.learning.knowledge import Knowledge
 from layerkeep.apps.classifier.learning.reading import Reading
 from layerkeep.data.readers.label_doubts import spelling_key
@@ -17,33 +20,63 @@ _LOWEST_SHARE_ABOVE_CHANCE = 0.25
 _HARMLESS_LOSS = 0.05
 _CONFUSED_SHARE = 0.2
 _CHANCE_REPEATS = 0.25  # short texts do come again
+_RUINOUS_SHARE = 0.3  # of one class, lost to one other
+_HARMFUL_SHARE = 0.15  # of all earlier samples
+_FEWEST_LOST = 4
+_BUDGET_SLACK = 1.1
 _SEPARATORS = ";|,+"
+
+
+class Objection(str):
+    """A warning that keeps an update from becoming current, unless the user insists."""
 
 
 def repetition_warnings(before: Knowledge, reading: Reading, labels: Sequence[Labels]) -> Iterator[str]:
     """Of data that is an earlier update's, or that holds it as a growing or a mended table does."""
-    learned = {(each, group) for group, own in before.fingerprints.items() for each in own}
+    learned = before.learned()
     inputs, samples = {each for each, _ in learned}, zip(reading.fingerprints.tolist(), labels, strict=True)
     repeated = [sample for sample in samples if sample[0] in inputs]
-    # The data of a class that was removed counts only once when it comes again.
-    if reading.checksum in before.checksums and set(labels) <= before.statistics.groups.keys():
-        yield (
-            "This data has been learned before, so it now counts twice and the validation accuracy is too "
-            "high. To learn it in another way, roll back to before it first."
+    # Calibration data, and that of a class that was removed, counts only once when it comes again.
+    counted = {group for group, moments in before.statistics.groups.items() if moments.count}
+    if reading.checksum in before.checksums and set(labels) <= counted:
+        yield Objection(
+            "This data has been learned before, and would count twice. To learn it in another way, roll back "
+            "to before it first."
         )
     elif len(repeated) > _CHANCE_REPEATS * len(labels):
         relabelled = sum(sample not in learned for sample in repeated)
         remedy = (
-            f"{relabelled} of them had another label. To move those, roll back and learn them with --correct."
+            f"{relabelled} of them had another label. To move those, learn them with --correct."
             if relabelled
-            else "Unless they really came again, roll back and give only the new ones."
+            else "Unless they really came again, give only the new ones."
         )
-        yield f"{len(repeated)} of the {len(labels)} samples were learned before, and count twice. {remedy}"
+        yield Objection(f"{len(repeated)} of the {len(labels)} samples were learned before. {remedy}")
+
+
+def harm_warnings(before: Statistics, after: Statistics, setting: Setting) -> Iterator[str]:
+    """Of new labels that contradict the earlier ones, so that the earlier samples would now be mistaken."""
+    if not (old := len(before.groups)):
+        return
+    lost, tried = newly_mistaken(before, after, setting)
+    shares, names = lost / tried.clamp(min=1)[:, None], ["; ".join(group) for group in after.groups]
+    # A new class may rightly be a close relative of an old one, so it takes more to be sure of those.
+    fewest = torch.where(torch.arange(len(names)) < old, _FEWEST_LOST, 2 * _FEWEST_LOST)
+    pairs = ((shares > _RUINOUS_SHARE) & (lost >= fewest)).nonzero().tolist()
+    remedy = "Check the labels. If two names mean the same, join them with `layerkeep classes --merge`."
+    if pairs:
+        taken = [f"{shares[at, to]:.0%} of the earlier {names[at]!r} for {names[to]!r}" for at, to in pairs]
+        yield Objection(f"With this update the model would take about {listing(taken, 4)}. {remedy}")
+    elif (share := shares[:, :old].sum(1).mean()) > _HARMFUL_SHARE and lost[
+        :, :old
+    ].sum() >= 2 * _FEWEST_LOST:
+        yield Objection(
+            f"With this update the model would mix up about {share:.0%} more of the earlier samples. {remedy}"
+        )
 
 
 def drift_warnings(drift: float | None, budget: float | None) -> Iterator[str]:
-    if drift is not None and drift > (limit := budget or _SAFE_DRIFT):
-        yield (
+    if drift is not None and drift > _BUDGET_SLACK * (limit := budget or _SAFE_DRIFT):
+        yield Objection(
             f"The old predictions are forecast to have drifted by {drift:.2g} nats, more than {limit:g}. "
             "Evaluate on old data if you have any, or learn again with a lower --budget."
         )
@@ -61,9 +94,9 @@ def accuracy_warnings(accuracy: float | None, frozen: float | None, held: int, c
             "add samples."
         )
     if frozen - accuracy > max(_HARMLESS_LOSS, 2 / held):
-        yield (
+        yield Objection(
             f"Training the backbone lowered the validation accuracy from {frozen:.0%} to {accuracy:.0%}. "
-            "Learn again with --epochs 0."
+            "Learn again without --epochs."
         )
 
 
@@ -74,20 +107,21 @@ def class_warnings(old: Sequence[str], new: Mapping[str, float], former: Mapping
     spellings = {spelling_key(name): name for name in old}
     for name in new:
         if name in former:
-            yield (
-                f"{name!r} became {former[name]!r} earlier, and is now learned as a new class. If they are "
-                "one, join them with `layerkeep classes --merge`."
+            yield Objection(
+                f"{name!r} became {former[name]!r} earlier, and now comes as a new class. If they are one, "
+                "give it the present name."
             )
         elif (twin := spellings.setdefault(spelling_key(name), name)) != name:
-            yield f"{name!r} and {twin!r} are learned as two classes. If they are one, spell them alike."
+            doubt = f"{name!r} and {twin!r} are learned as two classes. If they are one, spell them alike."
+            yield Objection(doubt) if twin in old else doubt  # within one source, the reader has asked
     classes = {*old, *new}
     for separator in _SEPARATORS:
         if joined := [
             n for n in new if separator in n and {p.strip() for p in n.split(separator)} <= classes
         ]:
-            yield (
-                f"{quoted_listing(joined)} is learned as one class. If that is several labels, roll back and "
-                f"learn with --label-separator '{separator}'."
+            yield Objection(
+                f"{quoted_listing(joined)} is read as one class. If that is several labels, learn with "
+                f"--label-separator '{separator}'."
             )
 
 

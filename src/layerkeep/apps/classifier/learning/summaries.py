@@ -58,5 +58,6 @@ def summary_of(
         forecast=forecast,
         forecast_reads_high=not statistics.classes_without_scatter.isdisjoint(forecast),
         warnings=warnings,
+        objections=[each for each in warnings if isinstance(each, safety.Objection)],
         seconds=time.perf_counter() - start,
     )

@@ -40,7 +40,7 @@ class Update:
             len(self.learner.knowledge.checksums),
         )
         self.engine = Engine(choose_device(self.options.device), BATCH_SIZE)
-        self.model.require_kind(self.examples.kind)
+        self.examples = self.model.as_input(self.examples)
         keep_freed_memory()
         self.model.to(self.engine.device)
 
@@ -51,9 +51,10 @@ class Update:
         return ExampleSamples(self.examples, torch.arange(self.examples.count), groups, self.model.encoder)
 
     def remember(self, groups: Tensor, checksum: bytes) -> None:
-        """The data's checksum, the samples for replay, and if the update trains, the Keeper's measurement."""
+        """The data's checksum and scale, the samples for replay, and after training the Keeper's state."""
         learner, samples, seed = self.learner, self.samples(groups), self.seed("remembering")
         knowledge = learner.knowledge
+        self.model.keep_scale_of(self.examples)
         reservoir = knowledge.reservoir.offered(samples, self.options.replay, seed + 1)
         learner.knowledge = replace(
             knowledge, checksums=[*knowledge.checksums, checksum], reservoir=reservoir
@@ -67,52 +68,47 @@ class Update:
 
 def learn(update: Update) -> UpdateSummary:
     learner, model, examples, options = update.learner, update.model, update.examples, update.options
-    old = learner.knowledge.statistics.classes
-    data = NewData.dealt(learner.knowledge.statistics, examples.label_sets(), update.seed("validation"))
-    if not old and not data.groups.any():
+    before, labels = learner.knowledge, examples.label_sets()
+    old = before.statistics.classes
+    if not old and len(set(labels)) < 2:
         raise LayerkeepError(
-            f"The data has only the class {', '.join(data.labels[0])!r}. A first update needs two or more."
+            f"The data has only the class {', '.join(labels[0])!r}. A first update needs two or more."
         )
-    reading = first = read_through(model, examples, update.progress)
-    repetition = safety.repetition_warnings(learner.knowledge, reading, data.labels)
-    statistics = data.statistics(reading.features)
+    reading = read_through(model, examples, update.progress)
+    data = NewData.dealt(before, labels, reading, update.seed("validation"))
+    features, statistics = reading.features, data.statistics(reading.features)
     checked = cross_validate(statistics)
-    frozen_setting, drift, moved = checked.setting, 0.0 if old else None, {}
+    harm = list(safety.harm_warnings(before.statistics, statistics, checked.setting))
+    # A trained backbone has seen every fold but the first.
+    answers = data.answers(features, checked.setting, 1 if options.epochs else None)
+    frozen, drift, moved = data.accuracy(answers), 0.0 if old else None, {}
 
     if options.epochs:
-        moved = _train(update, data, first.features, options.epochs)
+        moved = _train(update, data, features, options.epochs)
         drift = learner.protection.keeper(model).forecast().total if old else None
-        reading = read_through(model, examples, update.progress, "Reading again")
-        learner.shared_backbone, learner.knowledge = None, replace(learner.knowledge, fingerprints={})
-        statistics = data.statistics(reading.features)
+        learner.shared_backbone, learner.knowledge = None, before.after_training()
+        features = read_through(model, examples, update.progress, "Reading again").features
+        statistics = data.statistics(features)
         checked = cross_validate(statistics)
+        answers = data.answers(features, checked.setting, 1)
 
-    # A trained backbone has seen every fold but the first.
-    folds = data.folds.where(data.held, -1) if options.epochs else data.folds
-    answers = torch.full_like(folds, -1)
-    for fold in range(int(folds.max()) + 1):
-        answers[folds == fold] = data.scores(reading.features, checked.setting, fold).argmax(1)
-    is_right = answers == data.groups
-    accuracy = frozen = _share(is_right[folds >= 0])
-    if options.epochs and accuracy is not None:
-        frozen = _share(data.are_right(first.features, frozen_setting))
-
-    statistics = _rescaled(statistics, data, reading.features)
-    mistakes = counting(
-        learner.knowledge.mistakes, data.earlier, statistics, checked.setting, data.groups, answers
+    statistics = _rescaled(statistics, data, features)
+    mistakes = counting(before.mistakes, data.earlier, statistics, checked.setting, data.groups, answers)
+    learner.knowledge = replace(learner.knowledge, mistakes=mistakes).recognising(
+        reading.fingerprints, labels
     )
-    learner.knowledge = replace(learner.knowledge, mistakes=mistakes)
-    learner.knowledge = learner.knowledge.recognising(reading.fingerprints, data.labels)
     if options.epochs:
         learner.use_linear_head(statistics)
     update.remember(data.groups, reading.checksum)
     learner.refit(statistics, checked)
 
-    names = {name for labels in data.labels for name in labels}
+    names = {name for own in labels for name in own}
+    accuracy, held = data.accuracy(answers), int((answers >= 0).sum())
     warnings = itertools.chain(
-        repetition,
+        safety.repetition_warnings(before, reading, labels),
+        harm,
         safety.drift_warnings(drift, options.budget),
-        safety.accuracy_warnings(accuracy, frozen, int(data.held.sum()), len(names)),
+        safety.accuracy_warnings(accuracy, frozen, held, len(names)),
     )
     return summary_of(
         learner.knowledge,
@@ -122,8 +118,8 @@ def learn(update: Update) -> UpdateSummary:
         update.start,
         warnings,
         samples=examples.count,
-        validation_samples=int(data.held.sum()),
-        validation_accuracy=_share(is_right[data.held]),
+        validation_samples=held,
+        validation_accuracy=accuracy,
         drift=drift,
         moved_layers=moved,
         backbone="trained" if options.epochs else "frozen",
@@ -143,7 +139,7 @@ def _train(update: Update, data: NewData, features: Tensor, epochs: int) -> dict
         keeper.budget = options.budget
     learner.use_linear_head(_rescaled(data.statistics(features, without_fold=0), data, features))
     reservoir = Reservoir.empty() if options.replay == 0 else learner.knowledge.reservoir
-    samples, seed = update.samples(data.groups).part(~data.held), update.seed("training")
+    samples, seed = update.samples(data.groups).part(~data.left_out[0]), update.seed("training")
 
     def report(step: int, steps: int, loss: float) -> None:
         update.progress("Training", step, steps, f"loss {loss:.3f}")
@@ -164,7 +160,3 @@ def _rescaled(statistics: Statistics, data: NewData, features: Tensor) -> Statis
         return statistics
     scores = data.scores(features, Setting())
     return replace(statistics, pooled=statistics.pooled.validated(scores, data.groups[data.held]))
-
-
-def _share(right: Tensor) -> float | None:
-    return right.double().mean().item() if len(right) else None

@@ -1,6 +1,5 @@
 """One update of a model folder, from its options to the committed version."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from layerkeep.apps.classifier.learning.learner import Learner
 from layerkeep.apps.classifier.learning.options import StartOptions, UpdateOptions, portable_name, source_of
 from layerkeep.apps.classifier.learning.reading import ProgressCallback
 from layerkeep.apps.classifier.learning.teaching import Update, learn
+from layerkeep.apps.classifier.learning.user_data import DataReader
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.apps.classifier.network.starting import open_classifier
 from layerkeep.data.encoders import TextEncoder
@@ -28,14 +28,14 @@ from layerkeep.system.errors import LayerkeepError
 def learn_into(
     path: Path,
     data: str,
-    read: Callable[[str], Examples],
+    reader: DataReader,
     start: StartOptions,
     options: UpdateOptions,
     progress: ProgressCallback,
 ) -> list[Version]:
     """Returns the versions added: the user's own classifier where it is adopted, and then the update.
 
-    `read` opens `data` and the calibration data, once the folder is known to be usable.
+    An update that meets objections is saved so that it can be checked, but does not become current.
     """
     choose_device(options.device)
     with writing(path) as writer:
@@ -43,41 +43,55 @@ def learn_into(
         if folder := writer.existing:
             origin = folder.manifest.origin
             start.require_same(origin, path)
-            examples = read(data)
+            examples = reader.for_model(folder.manifest).training(data)
             learner = Learner.load(folder)
         else:
             source = _required_model(start, path)
-            examples = read(data)
-            calibration = read(start.calibration) if start.calibration else None
+            examples = reader.training(data)
+            calibration = reader.training(start.calibration) if start.calibration else None
             with repeatable(options.seed % 2**63, torch.device("cpu")):
                 learner = Learner(_first_model(source, start, examples))
             origin = _origin(source, start, learner.model)
             if calibration is not None and origin.calibration:
                 summary = adopt(Update(learner, calibration, options, progress))
                 adopted = Provenance(
-                    action="adopt", data=origin.calibration, settings=chosen, account=summary
+                    action="adopt",
+                    data=origin.calibration,
+                    settings=chosen,
+                    account=summary,
+                    layout=reader.given,
                 )
                 added.append(writer.add(adopted, learner.save))
         summary = learn(Update(learner, examples, options, progress))
-        update = Provenance(action="learn", data=portable_name(data), settings=chosen, account=summary)
+        is_held = bool(summary.objections) and not options.force
+        if is_held and not (folder or added):
+            raise LayerkeepError(f"{' '.join(summary.objections)} To learn it as it is, add --force.")
+        update = Provenance(
+            action="learn", data=portable_name(data), settings=chosen, account=summary, layout=reader.given
+        )
         added.append(writer.add(update, learner.save))
-        writer.commit(origin, added[-1].number)
+        writer.commit(origin, (is_held and added[-1].parent) or added[-1].number)
     return added
 
 
 def correct_in(
-    path: Path, data: str, read: Callable[[str], Examples], options: UpdateOptions, progress: ProgressCallback
+    path: Path, data: str, reader: DataReader, options: UpdateOptions, progress: ProgressCallback
 ) -> Version:
     """Adds the version in which the samples of `data` have the labels that they have there."""
     if options.epochs or options.budget or options.replay is not None:
         raise LayerkeepError("--correct trains nothing. Leave out --epochs, --budget and --replay.")
     ModelFolder(path)  # a writer would make a missing folder
     with writing(path) as writer:
-        folder, examples = ModelFolder(path), read(data)
+        folder = ModelFolder(path)
+        examples = reader.for_model(folder.manifest).training(data)
         learner = Learner.load(folder)
         summary = correct(Update(learner, examples, options, progress))
         change = Provenance(
-            action="correct", data=portable_name(data), settings=asdict(options), account=summary
+            action="correct",
+            data=portable_name(data),
+            settings=asdict(options),
+            account=summary,
+            layout=reader.given,
         )
         version = writer.add(change, learner.save)
         writer.commit(folder.manifest.origin, version.number)

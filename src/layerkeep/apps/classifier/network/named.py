@@ -1,6 +1,7 @@
 """A backbone with a head for named classes."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from layerkeep.apps.classifier.heads.head import Head
 from layerkeep.data.encoders import ImageEncoder, TextEncoder
+from layerkeep.data.examples import Examples
 from layerkeep.models.features import feature_blocks, probe_values
 from layerkeep.system.errors import LayerkeepError
 
@@ -47,6 +49,20 @@ class NamedClassifier(nn.Module):
 
     def features(self, inputs: Tensor) -> Tensor:
         return torch.cat(feature_blocks(self.backbone, inputs, self.earlier_stage), dim=1)
+
+    @property
+    def bits(self) -> int | None:
+        return self.encoder.bits if isinstance(self.encoder, ImageEncoder) else None
+
+    def as_input(self, examples: Examples) -> Examples:
+        """With 16-bit images on the scale of those that the model has learned."""
+        self.require_kind(examples.kind)
+        return examples if examples.bits == self.bits else replace(examples, bits=self.bits)
+
+    def keep_scale_of(self, examples: Examples) -> None:
+        """Once they have been read."""
+        if isinstance(self.encoder, ImageEncoder):
+            self.encoder = replace(self.encoder, bits=examples.images.bits)
 
     def require_kind(self, kind: str) -> None:
         if kind != self.kind:

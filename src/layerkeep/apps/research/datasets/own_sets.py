@@ -7,7 +7,8 @@ import torch
 
 from layerkeep.data.datasets.dataset import Dataset
 from layerkeep.data.examples import Examples
-from layerkeep.data.readers.sources import read_examples, read_test_examples
+from layerkeep.data.readers.columns import Columns
+from layerkeep.data.readers.sources import read_examples, read_test_split
 from layerkeep.system.errors import LayerkeepError
 
 
@@ -36,7 +37,7 @@ def load_own(sources: Sequence[str], input_column: str | None, label_column: str
 def _splits(source: str, input_column: str | None, label_column: str | None) -> tuple[Examples, Examples]:
     try:
         examples = read_examples(source, None, input_column, label_column)
-        tested = read_test_examples(source, input_column, label_column)
+        tested = read_test_split(source, Columns(input_column, label_column))
         train, test = (examples, tested) if tested else examples.split()
         odd = set(train.named_labels()) ^ set(test.named_labels())
     except LayerkeepError as error:
