@@ -72,6 +72,8 @@ nav:
       - reference/state-format.md
       - reference/folder-formats.md
       - reference/methods.md
+      - reference/classifier.md
+      - reference/research-methods.md
       - reference/theory.md
   - Results:
       - Overview: results/index.md

@@ -8,7 +8,6 @@ from pathlib import Path
 import claims
 import effects
 import ledger
-import sweeps
 from effects import gain, kappa, mean, runs, text
 from matplotlib.axes import Axes
 from regimes import ALL_SCHEDULES, REGIMES, SCHEDULES, Regime
@@ -112,20 +111,6 @@ def arms_table(*recipes: str) -> str:
     return table(["recipe", "arm", "last accuracy", "against α = 1"], rows)
 
 
-def sweeps_table() -> str:
-    def row(name: str) -> list[str]:
-        record = sweeps.recorded(name)
-        arms = (arm for case in record["cases"].values() for arm in case["arms"].items())
-        edges = ", ".join(title for title, arm in arms if arm["is_on_edge"]) or "none"
-        counts = len(record["seeds"]), record["runs"], max(1, round(record["cpu_seconds"] / 60))
-        return [f"`{name}`", *map(str, counts), edges]
-
-    names = sorted(path.stem for path in sweeps.RECORDS.glob("*.json"))
-    return table(
-        ["`NAME`", "seeds", "runs", "CPU minutes", "arms on the edge of their grid"], map(row, names)
-    )
-
-
 def tables() -> dict[str, str]:
     header = ["the paper says", "we measured", "verdict"]
     return {
@@ -138,7 +123,6 @@ def tables() -> dict[str, str]:
         "slca and tuna": arms_table("slca", "tuna"),
         "slca and tuna claims": table(header, claims.on_slca_and_tuna()),
         "curvature claims": table(header, claims.on_curvature()),
-        "sweeps": sweeps_table(),
     }
 
 

@@ -15,7 +15,7 @@ from layerkeep.cli.options import (
     DataDir,
     Device,
     Folder,
-    InputColumns,
+    InputColumn,
     JsonFlag,
     LabelColumn,
     LabelledData,
@@ -69,7 +69,7 @@ def learn(
     force: Annotated[
         bool, typer.Option("--force", help="Use the update even if it looks harmful, or is a repeat.")
     ] = False,
-    input_column: InputColumns = None,
+    input_column: InputColumn = None,
     label_column: LabelColumn = None,
     label_separator: LabelSeparator = None,
     data_dir: DataDir = None,

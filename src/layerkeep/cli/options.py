@@ -13,9 +13,6 @@ LabelledData = Annotated[
     str, typer.Argument(metavar="DATA", help="An image folder by class, a table, or a data set's name.")
 ]
 InputColumn = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The inputs' column. Default: detected.")
-]
-InputColumns = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME", help="The inputs' column. Repeat it to join texts. Default: detected."),
 ]

@@ -11,7 +11,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from layerkeep.cli.notices import counting, only_results_on_stdout
-from layerkeep.cli.options import Device, Folder, InputColumns, JsonFlag, Reject, VersionNumber
+from layerkeep.cli.options import Device, Folder, InputColumn, JsonFlag, Reject, VersionNumber
 from layerkeep.cli.output import shortened
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import printable, spreadsheet_cell
@@ -30,7 +30,7 @@ def predict(
     ] = None,
     reject: Reject = None,
     version: VersionNumber = None,
-    input_column: InputColumns = None,
+    input_column: InputColumn = None,
     device: Device = "auto",
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, safe to open in a spreadsheet.")] = False,
     as_json: JsonFlag = False,

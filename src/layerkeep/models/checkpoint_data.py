@@ -33,7 +33,7 @@ Data: TypeAlias = Examples | list[LanguageRow]
 class _InputsAlone(Columns):
     """Whatever is wrong with a table's labels, they are not read."""
 
-    def choose(self, names: Sequence[str], source: str) -> tuple[int, None]:
+    def choose(self, names: Sequence[str], source: str) -> tuple[list[int], None]:
         try:
             return super().choose(names, source)[0], None
         except LayerkeepError:  # with a kind, two columns of labels are no obstacle
@@ -44,7 +44,7 @@ def read_data(
     names: Sequence[str],
     kind: Kind,
     data_dir: Path | None,
-    input_column: str | None,
+    input_column: list[str] | None,
     label_column: str | None = None,
     wants_labels: bool = False,
 ) -> list[Data]:
@@ -52,7 +52,9 @@ def read_data(
     if kind.reads_rows:
         if label_column:
             raise LayerkeepError(f"A {kind.name}'s data has no labels. Leave out --label-column.")
-        return [read_language_rows(source, input_column) for source in names]
+        if input_column and input_column[1:]:
+            raise LayerkeepError(f"A {kind.name}'s texts are not joined. Give one --input-column, or none.")
+        return [read_language_rows(source, *input_column or ()) for source in names]
     found = [_examples(source, data_dir, input_column, label_column, wants_labels) for source in names]
     for source, examples in zip(names, found, strict=True):
         if examples.kind != found[0].kind:
@@ -63,7 +65,11 @@ def read_data(
 
 
 def _examples(
-    source: str, data_dir: Path | None, input_column: str | None, label_column: str | None, wants_labels: bool
+    source: str,
+    data_dir: Path | None,
+    input_column: list[str] | None,
+    label_column: str | None,
+    wants_labels: bool,
 ) -> Examples:
     path = local_path(source)
     if path.is_file() and path.suffix.lower() == ".txt" and not label_column:

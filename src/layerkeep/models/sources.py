@@ -190,6 +190,7 @@ def _from_model_folder(folder: Path, examples: Examples, untrained: bool) -> Mod
 
 
 def classifier_inputs(model: Any, examples: Examples) -> Inputs:
+    examples = model.as_input(examples)
     return _stacked(lambda index: model.encoder([examples.read(index)])[0])
 
 

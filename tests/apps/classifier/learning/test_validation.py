@@ -7,7 +7,7 @@ from layerkeep.apps.classifier.heads.fitting import Setting
 from layerkeep.apps.classifier.heads.statistics import Statistics
 from layerkeep.apps.classifier.learning.knowledge import Knowledge
 from layerkeep.apps.classifier.learning.reading import Reading
-from layerkeep.apps.classifier.learning.safety import harm_warnings
+from layerkeep.apps.classifier.learning.safety import contradiction_warnings, harm_warnings
 from layerkeep.apps.classifier.learning.validation import NewData
 
 SIZE = 128
@@ -75,3 +75,22 @@ def test_labels_that_contradict_the_earlier_ones_are_objected_to(update, each):
 @pytest.mark.parametrize("update", [[(0, "a"), (1, "b")], [(4, "e"), (5, "f")], [(4, "a"), (5, "b")]])
 def test_more_samples_new_classes_and_new_styles_are_not(update, each):
     assert objections(update, each) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "style", "count"), [("ab", 0, 0), ("ab", 9, 0), ("ba", 0, 1), ("bb", 0, 0), ("ba", 9, 1)]
+)
+def test_swapped_labels_are_objected_to_even_beside_far_more_right_ones(names, style, count):
+    def samples(names, each):
+        return torch.randn(2 * each, SIZE) + torch.arange(2).repeat(each)[:, None], list(zip(names * each))
+
+    knowledge, (features, labels) = (
+        Knowledge(Statistics((SIZE,)).adding(*samples("ab", 300))),
+        samples(names, 10),
+    )
+    features[:, :2] += style * torch.tensor([[1, -1], [-1, 1]]).repeat(10, 1)
+    data = NewData.dealt(knowledge, labels, Reading(features, torch.arange(20), b""), seed=0)
+    assert (
+        len(list(contradiction_warnings(data, features, data.answers(features, Setting()), Setting())))
+        == count
+    )

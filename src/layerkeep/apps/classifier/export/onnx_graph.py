@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerkeep.apps.classifier.export.weights import write_classes
 from layerkeep.apps.classifier.export import program
+from layerkeep.apps.classifier.export.weights import write_classes
 from layerkeep.apps.classifier.heads.head import familiarity
 from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.encoders import PADDING, ImageEncoder, TextEncoder

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from layerkeep.apps.classifier.heads.fitting import Setting
+from layerkeep.apps.classifier.heads.fitting import Setting, row_head
 from layerkeep.apps.classifier.heads.forecast import newly_mistaken
 from layerkeep.apps.classifier.heads.statistics import Labels, Statistics
 from layerkeep.apps.classifier.learning.knowledge import Knowledge
 from layerkeep.apps.classifier.learning.reading import Reading
+from layerkeep.apps.classifier.learning.validation import NewData
 from layerkeep.data.readers.label_doubts import spelling_key
 from layerkeep.system.user_text import listing, quoted_listing
 
@@ -22,6 +23,8 @@ _CONFUSED_SHARE = 0.2
 _CHANCE_REPEATS = 0.25  # short texts do come again
 _RUINOUS_SHARE = 0.3  # of one class, lost to one other
 _HARMFUL_SHARE = 0.15  # of all earlier samples
+_CONTRADICTING_SHARE = 0.75
+_SWAPPED_SHARE = 0.8
 _FEWEST_LOST = 4
 _BUDGET_SLACK = 1.1
 _SEPARATORS = ";|,+"
@@ -72,6 +75,31 @@ def harm_warnings(before: Statistics, after: Statistics, setting: Setting) -> It
         yield Objection(
             f"With this update the model would mix up about {share:.0%} more of the earlier samples. {remedy}"
         )
+
+
+def contradiction_warnings(
+    data: NewData, features: Tensor, answers: Tensor, setting: Setting
+) -> Iterator[str]:
+    """Of labels that the earlier ones contradict, even where the earlier samples would not suffer.
+
+    A known class in a new style is mistaken too, but only before the update, and not in exchange for another.
+    """
+    if not (names := ["; ".join(group) for group in data.earlier.groups]):
+        return
+
+    def rivals(answers: Tensor, share: float, fewest: int) -> Iterator[tuple[int, int]]:
+        for group in range(len(names)):
+            own = answers[(data.groups == group) & (answers >= 0)]
+            rival = int(own.mode().values) if len(own) >= fewest else group
+            if group != rival < len(names) and (own == rival).double().mean() > share:
+                yield group, rival
+
+    head = row_head(data.earlier, setting, linear=True)
+    before = dict(rivals(head.scores(features).argmax(1), _SWAPPED_SHARE, _FEWEST_SAMPLES))
+    taken = {group: rival for group, rival in before.items() if before.get(rival) == group}
+    taken |= rivals(answers, _CONTRADICTING_SHARE, 2 * _FEWEST_LOST)
+    if pairs := [f"{names[group]!r} look like {names[rival]!r}" for group, rival in taken.items()]:
+        yield Objection(f"By the earlier labels, the new samples of {listing(pairs, 4)}. Check the labels.")
 
 
 def drift_warnings(drift: float | None, budget: float | None) -> Iterator[str]:

@@ -81,6 +81,7 @@ def learn(update: Update) -> UpdateSummary:
     harm = list(safety.harm_warnings(before.statistics, statistics, checked.setting))
     # A trained backbone has seen every fold but the first.
     answers = data.answers(features, checked.setting, 1 if options.epochs else None)
+    harm = harm or list(safety.contradiction_warnings(data, features, answers, checked.setting))
     frozen, drift, moved = data.accuracy(answers), 0.0 if old else None, {}
 
     if options.epochs:
