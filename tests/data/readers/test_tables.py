@@ -311,12 +311,13 @@ def test_several_input_columns_are_joined():
         pairs(write("t.csv", "image,note,label\na.png,x,a\n"), input_column=["image", "note"])
 
 
-@pytest.mark.parametrize("form", ["repeated value", "long value", "gzip", "npz"])
+@pytest.mark.parametrize("form", ["repeated value", "categories", "long value", "gzip", "npz"])
 def test_a_small_file_that_unpacks_past_the_limit_is_refused(form, monkeypatch):
     monkeypatch.setattr("layerkeep.data.readers.text_files.MAX_FILE_BYTES", 1 << 20)
     texts = ["a" * (2 << 20)] if form == "long value" else ["a" * 1000] * 2000
     options = {"compression": None, "use_dictionary": False} if form == "gzip" else {"compression": "zstd"}
-    pq.write_table(pa.table({"text": texts}), name := "t.parquet", **options)
+    column = pa.array(texts).dictionary_encode() if form == "categories" else texts
+    pq.write_table(pa.table({"text": column}), name := "t.parquet", **options)
     if form == "gzip":
         name = write("t.parquet.gz", gzip.compress(Path(name).read_bytes()))
     if form == "npz":

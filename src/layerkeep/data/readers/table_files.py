@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyarrow import parquet
+from pyarrow import DictionaryArray, parquet
 
 from layerkeep.data.readers.columns import Columns, column_key
 from layerkeep.data.readers.delimited import read_delimited
@@ -113,9 +113,17 @@ def _checked_batches(path: Path, file: Any, names: list[str]) -> Any:
     # No value is larger than the chunk that it lies in.
     rows = max(1, _BATCH_BYTES // max([1, *(each.total_uncompressed_size for each in chunks)]))
     batches = partial(file.iter_batches, columns=names, use_threads=False)
-    for size in itertools.accumulate(batch.nbytes for batch in batches(min(rows, 65_536))):
+    for size in itertools.accumulate(map(_unpacked_size, batches(min(rows, 65_536)))):
         check_unpacked(path, size)
     return batches(_BATCH_ROWS)
+
+
+def _unpacked_size(batch: Any) -> int:
+    """A column of categories comes as numbers, which stand for its texts."""
+    whole = (
+        each.dictionary_decode() if isinstance(each, DictionaryArray) else each for each in batch.columns
+    )
+    return sum(column.nbytes for column in whole)
 
 
 def _json(path: Path, columns: Columns) -> Shard:

@@ -59,7 +59,8 @@ def _encoding_of(content: bytes, path: Path) -> str:
     with explaining((UnicodeError,), f"{path} is not text in UTF-8, UTF-16 or Windows-1252", remedy):
         text = content.decode(encoding)
     if "\0" in text:
-        raise LayerkeepError(f"{path} is damaged, or not text. {remedy}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise LayerkeepError(f"{path}, line {line} holds a null byte, so it is damaged or not text. {remedy}")
     if encoding == "Windows-1252" and (found := _GARBLED.search(text) or re.search("[^\0-\x7f]", text)):
         line, shown = text.count("\n", 0, found.start()) + 1, text[found.start() :][:20].partition("\n")[0]
         reading = f"{path} is not valid UTF-8. Read as Windows-1252, its line {line} holds {shown!r}."
