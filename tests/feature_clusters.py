@@ -26,8 +26,8 @@ def knowing(features, labels):
     return Statistics((features.shape[1],)).adding(features, named(labels))
 
 
-def head_of(statistics, **options):
-    return fitted_head(statistics, cross_validate(statistics), **options)
+def head_of(statistics):
+    return fitted_head(statistics, cross_validate(statistics))
 
 
 def predictions(statistics, features):

@@ -1,6 +1,7 @@
 """An .npz file of inputs and labels. Nothing in it is unpickled."""
 
 import math
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,9 @@ from layerkeep.system.errors import LayerkeepError
 
 def read_arrays(path: Path, columns: Columns, split: str) -> Examples | None:
     """None if the file lacks a `split` other than the training one."""
+    with zipfile.ZipFile(path) as archive:
+        check_unpacked(path, sum(member.file_size for member in archive.infolist()))
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-        check_unpacked(path, sum(member.file_size for member in arrays.zip.infolist()))
         keys = list(arrays)
         # Keras names its arrays x_train, y_train, x_test and y_test.
         own = [key for key in keys if key.lower().endswith(f"_{split}")]

@@ -34,7 +34,7 @@ def test_with_many_samples_the_linear_head_is_scikit_learns_and_favours_no_class
     features, labels = clusters([20_000, 2000, 6000], apart=0.7)
     theirs = LinearDiscriminantAnalysis(priors=[1 / 3] * 3).fit(features, labels)
     probes, _ = clusters([300] * 3, seed=1, apart=0.7)
-    ours = head_of(knowing(features, labels), linear=True).scores(probes.float()).argmax(1)
+    ours = row_head(knowing(features, labels), Setting(), linear=True).scores(probes.float()).argmax(1)
     assert (ours.numpy() == theirs.predict(probes)).mean() > 0.99
 
 

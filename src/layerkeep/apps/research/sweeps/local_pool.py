@@ -66,8 +66,8 @@ class LocalPool:
 
     def close(self) -> None:
         self._lifeline.close()
-        for executor, *_ in (*self._idle, *self._busy.values()):
-            executor.shutdown()
+        for slot in (*self._idle, *self._busy.values()):
+            slot[0].shutdown()
 
     def _executor(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(1, _SPAWN, _prepare_worker, (self._theirs,))
