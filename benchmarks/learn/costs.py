@@ -87,7 +87,7 @@ def costs(name: str) -> dict:
         found |= serving(name, folder, scratch)
         if name == "pacs":
             with mock.patch.object(Image, "open", wraps=Image.open) as opened:
-                layerkeep("learn", folder, february)
+                layerkeep("learn", folder, february, "--force")
             found["opened"] = opened.call_count / SIZES[name]
     return found
 
