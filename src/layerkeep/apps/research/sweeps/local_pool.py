@@ -66,8 +66,8 @@ class LocalPool:
 
     def close(self) -> None:
         self._lifeline.close()
-        for slot in (*self._idle, *self._busy.values()):
-            slot[0].shutdown()
+        for executor in [slot[0] for slot in self._idle] + [slot[0] for slot in self._busy.values()]:
+            executor.shutdown()
 
     def _executor(self) -> ProcessPoolExecutor:
         return ProcessPoolExecutor(1, _SPAWN, _prepare_worker, (self._theirs,))
