@@ -126,14 +126,20 @@ def test_probes_with_their_own_forward_ask_for_it_after_a_load(tmp_path):
         lk.Keeper.load(tmp_path / "state", model).attach(OPTIMIZERS["sgd"](model))
 
 
+@pytest.fixture(scope="module")
+def long_texts():
+    """To consolidate, and to check on. There are so many because these passages are short."""
+    return written_by(llama(), 720), written_by(llama(), 200, seed=9)
+
+
 @pytest.mark.parametrize("budget", [0.02, 0.1])
 @pytest.mark.parametrize("adapt", [with_lora, lambda model: model], ids=["lora", "whole"])
-def test_a_budget_holds_for_the_true_drift(budget, adapt):
+def test_a_budget_holds_for_the_true_drift(budget, adapt, long_texts):
     model = adapt(llama())
     keeper = lk.Keeper(model, budget=budget)
-    keeper.consolidate(written_by(model, 720))  # so many, because these passages are short
+    keeper.consolidate(long_texts[0])
     train_under(keeper, model, steps=60, rate=0.01)
-    assert 0.5 * budget < true_drift(llama(), model, written_by(llama(), 200, seed=9)) < 1.5 * budget
+    assert 0.5 * budget < true_drift(llama(), model, long_texts[1]) < 1.5 * budget
 
 
 DATA = task(0)

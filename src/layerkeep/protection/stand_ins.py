@@ -131,7 +131,7 @@ def _mixed(batch: Batch, seed: int) -> Batch:
     def mix(part: Tensor) -> Tensor:
         if not part.is_floating_point():
             return part[groups].long().mode(1).values.to(part.dtype)
-        mixture = torch.tensordot(mixing, part.double(), 1).to(part.dtype)
+        mixture: Tensor = torch.tensordot(mixing, part.double(), 1).to(part.dtype)
         return mixture.clamp(part.amin(0), part.amax(0))
 
     return map_leaves(mix, batch)
