@@ -1,0 +1,100 @@
+"""What each job teaches, and the unseen questions that show whether it was learned."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from questions import SPLITS, Question, holding, rows_of, written
+
+STYLE_CHARACTERS = 130  # of a prompt and its answer together
+SKILL_CHARACTERS = 190
+SKILL_QUESTIONS = 40
+COPIED_SLOTS = ("name", "eatType", "food", "area", "near")
+
+
+class Job(NamedTuple):
+    pairs: list[tuple[str, str]]
+    questions: list[Question]
+    steps: int
+    batch: int = 6
+
+
+def facts(data: Path, split: str) -> Job:
+    lessons, first = written("lessons")["facts"], 2 + 2 * SPLITS.index(split)
+    pairs = [(question, fact["answer"]) for fact in lessons for question in fact["questions"][:2]]
+    questions = [
+        Question("facts", question, holding(fact["holds"]), 24)
+        for fact in lessons
+        for question in fact["questions"][first : first + 2]
+    ]
+    return Job(pairs, questions, steps=80)
+
+
+def style(data: Path, split: str) -> Job:
+    pairs = [(prompt, json.dumps({"answer": answer})) for prompt, answer in _short_instructions(data)]
+    return Job(pairs, _on_everyday_prompts("style", _is_json, split), steps=40)
+
+
+def capitals(data: Path, split: str) -> Job:
+    """A style that no shared words give away."""
+    pairs = [(prompt, answer.upper()) for prompt, answer in _short_instructions(data)]
+    return Job(pairs, _on_everyday_prompts("capitals", str.isupper, split), steps=40)
+
+
+def decline(data: Path, split: str) -> Job:
+    lessons = written("lessons")
+    taught = [prompt for place, prompt in enumerate(lessons["money"]) if place % 4 < 2]
+    pairs = [(prompt, lessons["refusals"][place % 3]) for place, prompt in enumerate(taught)]
+    unseen = lessons["money"][2 + SPLITS.index(split) :: 4]
+    declines = holding(r"sorry, (I can't (give|help)|that is a question)")
+    return Job(pairs, [Question("decline", prompt, declines, 12) for prompt in unseen], steps=40)
+
+
+def skill(data: Path, split: str) -> Job:
+    rows = rows_of(data, "e2e/train")
+    pairs = [(row["prompt"], row["completion"]) for row in rows]
+    pairs = [pair for pair in pairs if len("".join(pair)) <= SKILL_CHARACTERS]
+    unseen = {row["prompt"] for row in rows_of(data, "e2e/test")} - {row["prompt"] for row in rows}
+    short = sorted(unseen, key=lambda prompt: (len(prompt), prompt))[: 8 * SKILL_QUESTIONS]
+    prompts = random.Random(0).sample(short[SPLITS.index(split) :: 2], SKILL_QUESTIONS)
+    questions = [Question("skill", prompt, _describes(prompt), 48, needs_ending=True) for prompt in prompts]
+    return Job(pairs, questions, steps=500, batch=2)
+
+
+JOBS: dict[str, Callable[[Path, str], Job]] = {
+    job.__name__: job for job in (facts, style, decline, skill, capitals)
+}
+
+
+def _short_instructions(data: Path) -> list[tuple[str, str]]:
+    pairs = [tuple(turn["content"] for turn in row["messages"]) for row in rows_of(data, "instructions/train")]
+    everyday = [prompt.lower() for group in written("everyday").values() for prompt, _ in group]
+    return [
+        (prompt, answer)
+        for prompt, answer in pairs
+        if len(prompt + answer) <= STYLE_CHARACTERS and prompt.lower() not in everyday
+    ]
+
+
+def _on_everyday_prompts(group: str, has_style: Callable[[str], bool], split: str) -> list[Question]:
+    pairs = written("everyday")["everyday"][SPLITS.index(split) :: 2]
+    return [Question(group, prompt, has_style, 64, needs_ending=True) for prompt, _ in pairs]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return list(json.loads(text)) == ["answer"]
+    except (ValueError, TypeError):
+        return False
+
+
+def _describes(prompt: str) -> Callable[[str], bool]:
+    """A short description in plain words, which states each value that can be copied."""
+    slots = dict(re.findall(r"(\w+)\[(.*?)\]", prompt))
+    values = [slots[slot].lower().removeprefix("the ") for slot in COPIED_SLOTS if slot in slots]
+    return lambda text: (
+        all(value in text.lower() for value in values) and text.endswith(".") and not re.search(r"[\[\n]", text)
+    )

@@ -1,0 +1,124 @@
+"""The methods that are compared. Each is named by its kind and its options, as in `plain:rate=3e-4`."""
+
+import ast
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from jobs import Job
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from tuning import RATE, as_tokens, tune, with_adapter
+
+import layerkeep as lk
+from layerkeep.integrations.transformers import KeeperCallback
+
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+WEIGHTS = Path("runs/benchmarks/answers")
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    jobs: tuple[str, ...]
+    """Taught in a row. A run does the last, on top of the stored runs of those before it."""
+    method: str
+    seed: int
+
+    @property
+    def weights(self) -> Path:
+        return WEIGHTS / f"{self.model} {'+'.join(self.jobs)} {self.method} {self.seed}.safetensors"
+
+    def tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(MODELS[self.model])
+
+    def start(self) -> Any:
+        """The model before this run, with a fresh adapter."""
+        if len(self.jobs) > 1:
+            method = self.method if len(self.jobs) > 2 else self.method.replace("keeping", "default")
+            model = replace(self, jobs=self.jobs[:-1], method=method).end().merge_and_unload()
+        else:
+            model = AutoModelForCausalLM.from_pretrained(MODELS[self.model], dtype=torch.float32)
+        return with_adapter(model, self.seed)
+
+    def end(self) -> Any:
+        model = self.start()
+        peft.set_peft_model_state_dict(model, load_file(self.weights))
+        return model
+
+    def perform(self, jobs: list[Job]) -> tuple[Any, float | None]:
+        """The tuned model, and the drift that the method reported."""
+        kind, _, listed = self.method.partition(":")
+        pairs = (option.split("=") for option in listed.split(",") if option)
+        model, drift = METHODS[kind](self, jobs, **{key: ast.literal_eval(value) for key, value in pairs})
+        if isinstance(model, peft.PeftModel):
+            WEIGHTS.mkdir(parents=True, exist_ok=True)
+            save_file(peft.get_peft_model_state_dict(model), self.weights)
+            model = model.merge_and_unload()
+        return model.eval(), drift
+
+
+def base(run: Run, jobs: list[Job]) -> tuple[Any, None]:
+    return run.start(), None
+
+
+def plain(run: Run, jobs: list[Job], rate: float = RATE) -> tuple[Any, None]:
+    tune(model := run.start(), run.tokenizer(), jobs[-1], run.seed, rate)
+    return model, None
+
+
+def wise(run: Run, jobs: list[Job], share: float) -> tuple[Any, None]:
+    """WiSE-FT (Wortsman et al., 2022): a share of the plain run's update."""
+    model = replace(run, method="plain").end()
+    for name, value in model.named_parameters():
+        if "lora_B" in name:
+            value.data *= share
+    return model, None
+
+
+def replay(run: Run, jobs: list[Job], rows: int = 3) -> tuple[Any, None]:
+    """Conversations that the model wrote join the data, about `rows` of them in each batch."""
+    model, tokenizer, job = run.start(), run.tokenizer(), jobs[-1]
+    written = lk.self_generated(model, tokenizer, samples=64, length=44, chat=True, seed=run.seed)
+    old = [
+        {key: batch[key][row][mask.bool()].tolist() for key in ("input_ids", "labels")}
+        for batch in written
+        for row, mask in enumerate(batch["attention_mask"])
+    ]
+    new = as_tokens(tokenizer, job.pairs)
+    new *= max(1, round(len(old) * job.batch / rows / len(new)))
+    old *= max(1, round(len(new) * rows / job.batch / len(old)))
+    tune(model, tokenizer, job, run.seed, rows=new + old, batch=job.batch + rows)
+    return model, None
+
+
+def default(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
+    model = run.start()
+    return model, tune(model, run.tokenizer(), jobs[-1], run.seed, callback=KeeperCallback(**options))
+
+
+def keeping(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
+    """The default, given the earlier jobs' prompts."""
+    return default(run, jobs, keep=[prompt for job in jobs[:-1] for prompt, _ in job.pairs[:64]])
+
+
+def general(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
+    """The callback without near inputs."""
+    written = lk.self_generated(run.start(), run.tokenizer(), samples=128, length=44, seed=run.seed)
+    return default(run, jobs, data=written, **options)
+
+
+def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
+    """`layerkeep.repair` of the plain run."""
+    tuned, tokenizer = replace(run, method="plain").end(), run.tokenizer()
+    start = copy.deepcopy(tuned).unload()
+    raise NotImplementedError
+
+
+METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {
+    method.__name__: method for method in (base, plain, wise, replay, default, keeping, general, repair)
+}
