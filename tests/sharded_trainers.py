@@ -130,7 +130,7 @@ def through_trl(folder):
         return trainer, callback
 
     short = partial(lk.self_generated, samples=12, length=8)
-    with mock.patch("layerkeep.integrations.transformers.self_generated", short):
+    with mock.patch("layerkeep.integrations.trainer_text.self_generated", short):
         return trained_and_resumed(make_trainer, folder / "trl")
 
 

@@ -1,11 +1,12 @@
 """Greedy answers, with the chat template's opening computed once and finished answers dropped."""
 
-from os.path import commonprefix
 from typing import Any
 
 import torch
 from questions import Question, unwrapped
 from torch import nn
+
+from layerkeep.writing.vocabulary import shared_start
 
 BATCH = 96
 
@@ -38,7 +39,7 @@ def answers_to(model: nn.Module, tokenizer: Any, questions: list[Question]) -> l
 def _greedy(model: Any, tokenizer: Any, askers: list[list[Question]]) -> list[str]:
     """Each prompt has one answer, which goes on until all the questions that share it are settled."""
     rows = [prompt_tokens(tokenizer, first.prompt, first.is_chat) for first, *_ in askers]
-    shared = max(0, len(commonprefix(rows)) - 1)
+    shared = max(0, len(shared_start(rows)) - 1)
     cache = None
     if shared:
         cache = model(input_ids=torch.tensor([rows[0][:shared]]), use_cache=True).past_key_values

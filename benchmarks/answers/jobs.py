@@ -70,7 +70,9 @@ JOBS: dict[str, Callable[[Path, str], Job]] = {
 
 
 def _short_instructions(data: Path) -> list[tuple[str, str]]:
-    pairs = [tuple(turn["content"] for turn in row["messages"]) for row in rows_of(data, "instructions/train")]
+    pairs = [
+        tuple(turn["content"] for turn in row["messages"]) for row in rows_of(data, "instructions/train")
+    ]
     everyday = [prompt.lower() for group in written("everyday").values() for prompt, _ in group]
     return [
         (prompt, answer)
@@ -96,5 +98,7 @@ def _describes(prompt: str) -> Callable[[str], bool]:
     slots = dict(re.findall(r"(\w+)\[(.*?)\]", prompt))
     values = [slots[slot].lower().removeprefix("the ") for slot in COPIED_SLOTS if slot in slots]
     return lambda text: (
-        all(value in text.lower() for value in values) and text.endswith(".") and not re.search(r"[\[\n]", text)
+        all(value in text.lower() for value in values)
+        and text.endswith(".")
+        and not re.search(r"[\[\n]", text)
     )

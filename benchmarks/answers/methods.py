@@ -1,7 +1,6 @@
 """The methods that are compared. Each is named by its kind and its options, as in `plain:rate=3e-4`."""
 
 import ast
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +10,8 @@ import peft
 import torch
 from jobs import Job
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
 from tuning import RATE, as_tokens, tune, with_adapter
 
 import layerkeep as lk
@@ -115,8 +115,9 @@ def general(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | Non
 def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
     """`layerkeep.repair` of the plain run."""
     tuned, tokenizer = replace(run, method="plain").end(), run.tokenizer()
-    start = copy.deepcopy(tuned).unload()
-    raise NotImplementedError
+    rows = as_tokens(tokenizer, jobs[-1].pairs)
+    new = DataLoader(rows, 4, collate_fn=DataCollatorForSeq2Seq(tokenizer))
+    return lk.repair(run.start().unload(), tuned, new=new, tokenizer=tokenizer, seed=run.seed), None
 
 
 METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {

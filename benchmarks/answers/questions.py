@@ -18,7 +18,9 @@ INSTRUCTIONS: dict[str, Callable[[str], bool]] = {
     "punctuation:no_comma": lambda text: "," not in text,
     "change_case:english_lowercase": str.islower,
     "detectable_format:title": lambda text: bool(re.search(r"<<.+>>", text)),
-    "detectable_format:constrained_response": lambda text: bool(re.search(r"My answer is (yes|no|maybe)", text)),
+    "detectable_format:constrained_response": lambda text: bool(
+        re.search(r"My answer is (yes|no|maybe)", text)
+    ),
 }
 
 

@@ -58,7 +58,13 @@ def main() -> None:
     options = parser.parse_args()
     options.records.touch()
     for seed, job, method in itertools.product(options.seeds, options.jobs, options.methods):
-        identity = {"model": options.model, "job": job, "method": method, "seed": seed, "split": options.split}
+        identity = {
+            "model": options.model,
+            "job": job,
+            "method": method,
+            "seed": seed,
+            "split": options.split,
+        }
         done = map(json.loads, options.records.read_text().splitlines())
         if not any(identity.items() <= each.items() for each in done):
             with multiprocessing.get_context("spawn").Pool(1) as pool:

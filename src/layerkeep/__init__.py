@@ -9,7 +9,7 @@ _NAMES_BY_MODULE = {
     "assessing.audit_result": ["Audit"],
     "assessing.auditing": ["audit"],
     "assessing.update_analysis": ["UpdateAnalysis", "analyze_update"],
-    "calling.generation": ["self_generated"],
+    "writing.generation": ["self_generated"],
     "apps.classifier.learning.inference": ["LoadedModel", "load_model"],
     "learning_rates": ["parameter_groups"],
     "profiling.comparison": ["Comparison", "compare_profiles"],
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from layerkeep.assessing.auditing import audit as audit
     from layerkeep.assessing.update_analysis import UpdateAnalysis as UpdateAnalysis
     from layerkeep.assessing.update_analysis import analyze_update as analyze_update
-    from layerkeep.calling.generation import self_generated as self_generated
     from layerkeep.learning_rates import parameter_groups as parameter_groups
     from layerkeep.profiling.comparison import Comparison as Comparison
     from layerkeep.profiling.comparison import compare_profiles as compare_profiles
@@ -49,6 +48,7 @@ if TYPE_CHECKING:
     from layerkeep.schedules import Uniform as Uniform
     from layerkeep.system.errors import LayerkeepError as LayerkeepError
     from layerkeep.system.errors import LayerkeepWarning as LayerkeepWarning
+    from layerkeep.writing.generation import self_generated as self_generated
 else:
     __all__ = [name for names in _NAMES_BY_MODULE.values() for name in names]
 

@@ -190,4 +190,4 @@ def test_a_deep_language_model_gets_a_stronger_default():
     model = with_lora(llama(num_hidden_layers=9), target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
     keeper = lk.Keeper(model)
     keeper.consolidate(written_by(model, 6))
-    assert keeper.strength == pytest.approx(0.3 * (36 / 25) ** 1.5)
+    assert keeper.strength == pytest.approx(0.3 * 0.04 * 36)

@@ -13,7 +13,6 @@ from layerkeep.assessing.audit_result import Audit
 from layerkeep.assessing.comparison import SideBySide
 from layerkeep.assessing.update import Update
 from layerkeep.calling.batches import Batch
-from layerkeep.calling.generation import SelfGenerated
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward
 from layerkeep.kinds import kind_of, objective_of
@@ -21,6 +20,7 @@ from layerkeep.kinds.classifier import class_names
 from layerkeep.layers import LayerSpec
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.generation import SelfGenerated
 
 _PASSAGES, _SAMPLES = 64, 1000
 # Each layer takes a pass of its own, so these are fewer.

@@ -1,20 +1,24 @@
 """Probes: old inputs, each kept with the predictions that an earlier model made on it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from layerkeep.calling import noise
 from layerkeep.calling.batches import Batch, count_elements, join, signature, take_rows, to_device
 from layerkeep.calling.objective import Objective
+from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.calling.reference import Reference
 from layerkeep.calling.sampling import Chunk, Sample
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
+
+_PADDING = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED_LABEL}
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Probe:
     batch: Batch
     """Of this one sample."""
     reference: Reference
+    is_private: bool = False
+    """Whether it holds words that the user did not ask to have stored."""
 
     @cached_property
     def kind(self) -> Hashable:
@@ -75,11 +81,13 @@ class Probes:
         for places, batch in self._batches():
             chunk = Chunk(batch, np.array(places, dtype=np.int64))
             renewed |= zip(places, _recorded(objective, chunk, seed), strict=True)
-        return replace(self, members=[renewed[place] for place in range(len(self))])
+        members = [replace(renewed[at], is_private=old.is_private) for at, old in enumerate(self.members)]
+        return replace(self, members=members)
 
     def divergences(self, objective: Objective, as_loss: bool = False) -> Iterator[tuple[list[int], Tensor]]:
         """A batch at a time: the probes' places, and the KL divergence of each of their scored rows."""
-        for places, batch in self._batches():
+        is_text = objective.likelihood == "causal-lm" and all(map(_is_passage, self.members))
+        for places, batch in self._padded_batches() if is_text else self._batches():
             reference = Reference.joined([self.members[place].reference for place in places])
             rows = objective.rows_unchecked(batch) if as_loss else objective.predict(batch).scored.rows
             if len(rows) != len(reference.outputs) or rows.shape[1] < reference.width:
@@ -107,6 +115,24 @@ class Probes:
                 places = alike[start : start + size]
                 yield places, join([self.members[place].batch for place in places])
 
+    def _padded_batches(self) -> Iterator[tuple[list[int], Batch]]:
+        """Passages of unlike length share a pass, since each pass reads all the weights."""
+        waiting = sorted(range(len(self)), key=lambda place: -self.members[place].elements)
+        while waiting:
+            size = max(1, self.most_elements // self.members[waiting[0]].elements)
+            places, waiting = waiting[:size], waiting[size:]
+            yield (
+                places,
+                {
+                    key: pad_sequence([self.members[place].batch[key][0] for place in places], True, filler)
+                    for key, filler in _PADDING.items()
+                },
+            )
+
+
+def _is_passage(probe: Probe) -> bool:
+    return isinstance(probe.batch, Mapping) and probe.batch.keys() == _PADDING.keys()
+
 
 @dataclass(frozen=True)
 class DealtProbes(Probes):
@@ -119,7 +145,7 @@ class DealtProbes(Probes):
         ranks = Ranks.current()
         own = [
             # A reference is a view, which would keep the other ranks' alive.
-            Probe(probe.batch, Reference.joined([probe.reference]))
+            replace(probe, reference=Reference.joined([probe.reference]))
             for probe in probes.members[ranks.rank :: ranks.size]
         ]
         return cls(own, probes.most_elements, len(probes))

@@ -50,6 +50,14 @@ class Reference(NamedTuple):
         """The fewest outputs that a later model's rows need."""
         return self.outputs.shape[1] if self.classes is None else int(self.classes.cpu().numpy().max()) + 1
 
+    def with_certain(self, place: int, target: int) -> "Reference":
+        """With one more row at `place`, which is sure of the class `target`."""
+        outputs = self.outputs.new_full((1, self.outputs.shape[1]), _LEAST_LOG_PROBABILITY)
+        outputs[0, target if self.classes is None else 0] = 0
+        classes = None if self.classes is None else self.classes.new_full(outputs.shape, target)
+        before, after = self.split([place, len(self.outputs) - place])
+        return Reference.joined([before, Reference(outputs, classes), after])
+
     def split(self, counts: Sequence[int]) -> list["Reference"]:
         outputs = self.outputs.split(list(counts))
         classes = [None] * len(counts) if self.classes is None else self.classes.split(list(counts))

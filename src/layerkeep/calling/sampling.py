@@ -4,7 +4,7 @@ import hashlib
 import math
 import random
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -108,12 +108,9 @@ def draw(data: Iterable[Batch], samples: int | None, seed: int, distributed: boo
     """
     ranks = Ranks.current() if distributed else Ranks()
     store = BatchStore()
-    with ranks.together(), torch.inference_mode(False), _own_random_state():
+    with ranks.together(), torch.inference_mode(False), ExitStack() as stack:
         _check_arguments(data, samples, seed)
-        # A shuffling or augmenting loader then gives the same samples for the same seed.
-        torch.default_generator.manual_seed(int(seed) % 2**64)
-        np.random.seed(int(seed) % 2**32)
-        random.seed(int(seed))
+        stack.enter_context(own_random_state(int(seed)))
         lottery = _Lottery(samples, int(seed))
         fragments = [
             _Fragment(store.put(chunk.batch), chunk.indices, signature(chunk.batch))
@@ -128,11 +125,14 @@ def draw(data: Iterable[Batch], samples: int | None, seed: int, distributed: boo
 
 
 @contextmanager
-def _own_random_state() -> Iterator[None]:
-    """Loaders draw from the global generators of torch, NumPy and Python alike."""
+def own_random_state(seed: int) -> Iterator[None]:
+    """A loader that shuffles or augments, by torch, NumPy or Python, then repeats itself for one seed."""
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed % 2**64)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
             yield
     finally:
         np.random.set_state(of_numpy)

@@ -45,10 +45,10 @@ def finish_after(keeper: Keeper, error: BaseException) -> None:
         handle.__exit__(type(error), error, error.__traceback__)
 
 
-def resume(keeper: Keeper, state: Mapping[str, Tensor]) -> None:
+def resume(keeper: Keeper, state: Mapping[str, Tensor], key: str | None = None) -> None:
     """The trainer has just replaced the weights with those of the checkpoint that holds `state`."""
     finish(keeper, settle=False)
-    keeper.resume(state)
+    keeper.resume(state, key=key)
 
 
 def _follow_first_rank(keeper: Keeper) -> None:

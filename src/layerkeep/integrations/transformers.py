@@ -1,20 +1,23 @@
 """Protection under Hugging Face's Trainer."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from layerkeep import Keeper, LayerkeepError, self_generated
+from layerkeep import Keeper, LayerkeepError
 from layerkeep.calling.batches import Batch
 from layerkeep.integrations import lifecycle
 from layerkeep.integrations.running_trainer import RunningTrainer
+from layerkeep.integrations.trainer_text import OPTIONS, TrainerText
 from layerkeep.protection.state_file import read_state
 from layerkeep.system.distributed import Ranks
+from layerkeep.system.errors import LockedError, warn
 
 __all__ = ["KeeperCallback"]
 
@@ -30,14 +33,17 @@ class KeeperCallback(TrainerCallback):
     ```
 
     Without a Keeper, the callback makes one when training begins, and so after the trainer has added its
-    adapter. Each checkpoint folder gains `keeper.safetensors`, which a resume and
-    `load_best_model_at_end` read.
+    adapter. A language model writes text near the trainer's own data, and its answers are held on that. Used
+    for another tuning, the callback protects the earlier ones too. Each checkpoint folder gains
+    `keeper.safetensors`, which a resume and `load_best_model_at_end` read.
 
     Args:
         keeper: A Keeper that you have consolidated yourself. The other arguments are for doing without.
-        data: The old data to consolidate. By default, text that the model samples itself.
-        tokenizer: For that sampling, if the trainer has no `processing_class`.
-        **settings: Arguments for the new `Keeper`, such as `budget=0.1`.
+        data: The old data to consolidate, in place of the text that a language model writes.
+        tokenizer: For that writing, if the trainer has no `processing_class`.
+        probes: As in `Keeper.consolidate`.
+        **settings: Arguments for the new `Keeper`, such as `budget=0.1`, and for `self_generated`: `keep`,
+            `everywhere`, `prompts`, `texts`, `samples`, `length`, `chat` and `batch_size`.
     """
 
     def __init__(
@@ -46,14 +52,23 @@ class KeeperCallback(TrainerCallback):
         *,
         data: Iterable[Batch] | None = None,
         tokenizer: Any = None,
+        probes: int | Iterable[Batch] | None = None,
         **settings: Any,
     ) -> None:
-        if keeper is not None and (data is not None or tokenizer is not None or settings):
+        if keeper is not None and (settings or any(each is not None for each in (data, tokenizer, probes))):
             raise LayerkeepError(
                 "KeeperCallback takes a Keeper, or the arguments to make one, but not both. Leave out one."
             )
+        options = {name: settings.pop(name) for name in OPTIONS if name in settings}
+        if data is not None and options:
+            raise LayerkeepError(
+                f"{min(options)}= shapes the text that the model writes, which data= replaces. Leave out "
+                "data=, or give the option to lk.self_generated."
+            )
         self._keeper = None if keeper is None else lifecycle.checked_keeper(keeper)
-        self._data, self._tokenizer, self._settings = data, tokenizer, settings
+        self._makes_keeper, self._settings = keeper is None, settings
+        self._data, self._probes, self._text = data, probes, TrainerText(tokenizer, options)
+        self._last_taught: tuple[object, Iterable[Batch]] | None = None
         self._last_logged = self._last_saved = 0
         with torch.device("meta"):  # a wrong setting is named now, and not after the data is prepared
             Keeper(nn.Linear(1, 1), **settings)
@@ -68,14 +83,15 @@ class KeeperCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        model, running = kwargs["model"], RunningTrainer()
+        running = RunningTrainer()
+        if self._keeper is not None and self._makes_keeper:
+            lifecycle.finish(self._keeper, settle=not running.resumed_folder)  # if the last run failed
         if running.resumed_folder and state.global_step > 0:
-            self._keeper = self._keeper or Keeper(model, **self._settings)
-            self._resume(running.resumed_folder)
-        elif self._keeper is None:
-            keeper = Keeper(model, **self._settings)
-            keeper.consolidate(self._old_data(model, kwargs["processing_class"], args), seed=args.seed)
-            self._keeper = keeper
+            self._resume(running.trainer, kwargs["model"], running.resumed_folder)
+        elif self._makes_keeper:
+            self._prepare(running.trainer, kwargs["model"])
+        if self._data is not None:
+            self._last_taught = running.trainer.train_dataset, kwargs["train_dataloader"]
         lifecycle.start(self.keeper, kwargs["optimizer"])
         running.call_first(self)
         running.before_evaluation(partial(lifecycle.settle, self.keeper))
@@ -119,25 +135,42 @@ class KeeperCallback(TrainerCallback):
         lifecycle.settle(self.keeper)
         if args.should_save or self.keeper.is_sharded:
             folder.mkdir(parents=True, exist_ok=True)
-            self.keeper.save(folder / _STATE_FILE)
+            self.keeper.save(folder / _STATE_FILE, shared=True)  # checkpoints get uploaded
         self._last_saved = state.global_step
 
-    def _resume(self, folder: Path) -> None:
+    def _prepare(self, trainer: Trainer, model: nn.Module) -> None:
+        if self._keeper is not None and self._last_taught is not None:
+            rows, batches = self._last_taught
+            if rows is not trainer.train_dataset:
+                self._keeper.consolidate(batches, seed=trainer.args.seed)
+            return
+        keeper = Keeper(model, **self._settings)
+        data = self._text.written(trainer) if self._data is None else self._data
+        keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes)
+        if self._keeper is not None:
+            self._keeper.close()
+        self._keeper = keeper
+
+    def _resume(self, trainer: Trainer, model: nn.Module, folder: Path) -> None:
         with Ranks.current().watching():
             if not (path := folder / _STATE_FILE).is_file():
                 raise LayerkeepError(
                     f"The run cannot resume: the Keeper's state {path} is missing. Resume from a "
                     "checkpoint written with KeeperCallback, or load these weights and start a new run."
                 )
-            lifecycle.resume(self.keeper, read_state(path))
-
-    def _old_data(self, model: nn.Module, processing_class: Any, args: TrainingArguments) -> Iterable[Batch]:
-        if self._data is not None:
-            return self._data
-        tokenizer = processing_class if self._tokenizer is None else self._tokenizer
-        if tokenizer is None:
-            raise LayerkeepError(
-                "KeeperCallback has no old data, and no tokenizer with which the model could write some. "
-                "Give it tokenizer= or data=, or give the trainer its processing_class."
-            )
-        return self_generated(model, tokenizer, seed=args.seed, progress=not args.disable_tqdm)
+            keeper, key = self._keeper or Keeper(model, **self._settings), getattr(self._data, "key", None)
+            if self._data is None:
+                with suppress(LayerkeepError):  # it may be no language model
+                    key = self._text.key(trainer)
+            try:
+                lifecycle.resume(keeper, read_state(path), key)
+                self._keeper = keeper
+                return
+            except LockedError:
+                if self._data is not None or not self._makes_keeper:
+                    raise
+        warn(
+            "The data differs from that of the checkpoint, so the run does not resume exactly. The model "
+            "writes its text again, and the drift counts from the checkpoint's weights."
+        )
+        self._prepare(trainer, model)

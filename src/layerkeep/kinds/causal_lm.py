@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch
-from layerkeep.calling.generation import self_generated
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.kinds.kind import Kind, is_attended, takes
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.generation import self_generated
 
 _PASSAGE_LENGTH = 64
 _WITH_OTHER_INPUTS = "ForConditionalGeneration"
@@ -46,7 +46,9 @@ class CausalLM(Kind):
             return tokens.masked_fill(positions == 0, IGNORED_LABEL)
         return tokens
 
-    def stand_in(self, model: nn.Module, tokenizer: Any, samples: int, seed: int) -> Iterable[Batch]:
+    def stand_in(
+        self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None
+    ) -> Iterable[Batch]:
         if self.config is None:  # a user's own module, which cannot generate
             return super().stand_in(model, tokenizer, samples, seed)
         if tokenizer is None:
@@ -56,7 +58,15 @@ class CausalLM(Kind):
             )
         context = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         length = min(_PASSAGE_LENGTH, context // 2) if context else _PASSAGE_LENGTH  # a template needs room
-        return self_generated(model, tokenizer, samples=samples, length=length, seed=seed, distributed=False)
+        return self_generated(
+            model,
+            tokenizer,
+            near=new,
+            samples=samples,
+            length=length if new is None else None,
+            seed=seed,
+            distributed=False,
+        )
 
     def shown_input(self, sample: Mapping[str, Any], tokenizer: Any, targets: Any, from_end: int) -> str:
         """It ends before the token that changed most."""

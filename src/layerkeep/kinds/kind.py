@@ -71,8 +71,10 @@ class Kind:
 
     # 3. What stands in for the old data?
 
-    def stand_in(self, model: nn.Module, tokenizer: Any, samples: int, seed: int) -> Iterable[Batch]:
-        """Batches of inputs on which `model`, as it is now, shows what it knows."""
+    def stand_in(
+        self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None
+    ) -> Iterable[Batch]:
+        """Batches of inputs on which `model`, as it is now, shows what it knows, near the `new` task's."""
         raise LayerkeepError(NEEDS_OLD_INPUTS)
 
     # 4. How is an answer shown to a person?

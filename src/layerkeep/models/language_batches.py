@@ -1,4 +1,4 @@
-"""Rows of text as a language model's batches, tokenized and scored as TRL's SFTTrainer does by default."""
+"""Rows of text as a language model's batches."""
 
 import contextlib
 import logging
@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.prediction import IGNORED_LABEL
+from layerkeep.data.language_tokens import labelled_tokens
 from layerkeep.data.readers.language_rows import LanguageRow
 from layerkeep.kinds import objective_of
-from layerkeep.models.loading import explained_error
 from layerkeep.system.errors import LayerkeepError
 
 _ROWS_A_BATCH = 4
@@ -27,7 +27,7 @@ def language_batches(
     """Only the rows that are drawn get tokenized. `on_cut` is called if one is cut to `longest`."""
 
     def batch(indices: list[int]) -> dict[str, Tensor]:
-        encoded = [_labelled(rows[index], tokenizer) for index in indices]
+        encoded = [labelled_tokens(rows[index], tokenizer) for index in indices]
         if longest and any(len(tokens) > longest for tokens, _ in encoded):
             on_cut()
         tokens, labels = ([torch.tensor(row[part][:longest]).long() for row in encoded] for part in (0, 1))
@@ -67,41 +67,3 @@ def in_trained_form(
     best = min(losses, key=losses.__getitem__, default=usual)
     logging.getLogger(__name__).info("Reading the rows with %s, which fits the model best.", best)
     return [in_form(row, best) for row in rows]
-
-
-def _labelled(row: LanguageRow, tokenizer: Any) -> tuple[list[int], list[int]]:
-    prompt, tokens = _tokens(row, tokenizer)
-    # A token that spans the prompt's end counts as the completion's.
-    unscored = len(prompt)
-    while prompt[:unscored] != tokens[:unscored]:
-        unscored -= 1
-    return tokens, [IGNORED_LABEL] * unscored + tokens[unscored:]
-
-
-def _tokens(row: LanguageRow, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """Those of the prompt, and those of the whole row."""
-
-    def encoded(text: str, is_templated: bool = False) -> list[int]:
-        has_start = is_templated or (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-        return list(tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"])
-
-    if isinstance(row.completion, str):
-        whole, end = f"{row.prompt}{row.completion}", tokenizer.eos_token or ""
-        return encoded(str(row.prompt)), encoded(whole) + [tokenizer.eos_token_id] * (not whole.endswith(end))
-    if not tokenizer.chat_template:
-        raise LayerkeepError(
-            f"{row.place} holds messages, and the tokenizer has no chat template. Save the tokenizer that "
-            "was trained with into the tuned model's folder, or give the rows as text."
-        )
-
-    def templated(messages: list[Any], is_open: bool) -> list[int]:
-        options = {**row.template_options, "add_generation_prompt": is_open, "tokenize": False}
-        text, last = tokenizer.apply_chat_template(messages, **options), messages[-1]
-        # Many templates pass over a role that they do not know.
-        if last["role"] in ("human", "gpt") and "".join(str(last["content"]).split()[-1:]) not in text:
-            raise ValueError(f"it leaves out the role {last['role']}")
-        return encoded(text, is_templated=True)
-
-    with explained_error(f"The chat template does not take {row.place}", "Mend or remove the row."):
-        prompt = templated(list(row.prompt), True) if row.prompt else []
-        return prompt, templated([*row.prompt, *row.completion], False)

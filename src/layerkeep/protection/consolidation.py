@@ -28,6 +28,7 @@ from layerkeep.protection.memory import ConsolidatedTask, Memory
 from layerkeep.protection.model_check import frozen_fingerprints
 from layerkeep.protection.probe_state import encode_probes
 from layerkeep.protection.protector import Protector
+from layerkeep.protection.settings import KeeperSettings
 from layerkeep.protection.stand_ins import record_stand_ins, stand_ins_of
 from layerkeep.protection.task_probes import Split, TaskProbes
 from layerkeep.protection.terms import Term, count_blocks
@@ -44,6 +45,7 @@ class Consolidation:
     """Runs inside `measuring` and `gathering`."""
 
     protector: Protector
+    settings: KeeperSettings
     objective: Objective
     split: Split
     task: ConsolidatedTask
@@ -57,7 +59,7 @@ class Consolidation:
         return self.split.importance
 
     def run(self) -> Memory:
-        settings, old = self.protector.settings, self.protector.memory
+        settings, old = self.settings, self.protector.memory
         parameters = self.protector.parameters()
         if measured := (self.sample if settings.method.needs_data else self.split.measuring):
             require_independent_samples(self.objective, measured)
@@ -79,7 +81,7 @@ class Consolidation:
             self.protector.binding.placement,
         )
         terms = settings.method.measure(finished)
-        if not terms and not finished.adapters:
+        if settings.method.is_quadratic and not (terms or finished.adapters):
             raise LayerkeepError(
                 "The outputs depend on no trainable parameter, so there is nothing to protect. "
                 "Check that forward= uses the model it is given, without no_grad or detach."
@@ -96,7 +98,7 @@ class Consolidation:
         protected = {name for term in terms for name in term.names}
         frozen = [
             name for name, value in parameters.items() if not value.requires_grad and name not in protected
-        ]
+        ] * settings.method.is_quadratic  # probes see a change in any weight
         return Memory(
             tasks=[*old.tasks, replace(self.task, likelihood=self.objective.likelihood)],
             layers=layers,
@@ -141,7 +143,7 @@ class Consolidation:
         return extend_layers(self.protector.memory.layers, found), batchnorms, used
 
     def _find_layers(self, run: Callable[[], object] | None) -> list[Layer]:
-        spec = self.protector.settings.layers
+        spec = self.settings.layers
         try:
             return find_layers(self.objective.model, spec, run)
         except LayerkeepError:
@@ -158,7 +160,7 @@ class Consolidation:
         if adapters or self.split.measuring:
             # Trial moves would cost more than the curvature did, and with probes the drift is measured.
             factor = math.sqrt(max(1, count_blocks(terms) + len(adapters)))
-        elif self.protector.settings.method.is_curvature and self.sample:
+        elif self.settings.method.is_curvature and self.sample:
             try:
                 factor = drift_factor(self.objective, self.sample, terms, parameters, self.task.seed)
             except LayerkeepError:
@@ -175,12 +177,12 @@ class Consolidation:
         old, newest = memory.concert_factor, 1 / (len(memory.tasks) + 1)
         if self.sample is None or self.split.measuring:
             return old
-        has_budget = self.protector.settings.budget is not None
+        has_budget = self.settings.budget is not None
         new = concert_factor(self.objective, self.sample, terms, parameters, self.task.seed, has_budget)
         return float(old ** (1 - newest) * new**newest) if old and new else new or old
 
     def _with_earlier(self, terms: list[Term], parameters: Mapping[str, Tensor]) -> list[Term]:
-        settings = self.protector.settings
+        settings = self.settings
         own_anchors = settings.anchor == "each"
         new, result = {term.names: term for term in terms}, []
         for old in self.protector.memory.terms:
@@ -205,7 +207,7 @@ class Consolidation:
     def _probes(self) -> dict[str, TaskProbes]:
         """Drift counts from the last consolidation, so the earlier tasks' probes are recorded again."""
         protector, seed = self.protector, self.task.seed
-        keep_targets = protector.settings.anchor == "each"
+        keep_targets = self.settings.anchor == "each"
         probes = {
             name: old.recorded_again(objective, seed, keep_targets)
             for name, (objective, old) in protector.probes().items()
@@ -232,7 +234,7 @@ class Consolidation:
     def _relative_eigenvalues(
         self, layers: Sequence[Layer], parameters: Mapping[str, Tensor]
     ) -> dict[str, float] | None:
-        schedule, last = self.protector.settings.schedule, self.protector.memory.relative_eigenvalues
+        schedule, last = self.settings.schedule, self.protector.memory.relative_eigenvalues
         if (
             not isinstance(schedule, Measured)
             or self.sample is None

@@ -25,7 +25,7 @@ class Forecast:
     total: float
     """The mean over the old tasks."""
     layers: dict[str, float]
-    """Each layer's share of the total, shallow to deep."""
+    """Each layer's share of the total, shallow to deep. It is empty where there is no quadratic."""
     measured: bool = False
     """Whether the total was measured on probes of every old task, and not extrapolated."""
 
@@ -77,4 +77,4 @@ def forecast_drift(protector: Protector, samples: int | None = None, first: int 
     total = max(total, nonlinear_drift(protector))
     # With no energy to go by, the drift comes from outside the protected weights.
     layers = {name: total * own / energy if energy else 0.0 for name, own in energies.items()}
-    return Forecast(total, layers, measured=not unmeasured)
+    return Forecast(total, layers if memory.has_quadratic else {}, measured=not unmeasured)

@@ -35,10 +35,11 @@ from layerkeep.protection.training_state import TrainingState
 from layerkeep.schedules import Measured, Schedule, checked_schedule
 from layerkeep.system.checks import check_count
 from layerkeep.system.distributed import Ranks
-from layerkeep.system.errors import LayerkeepError, warn
+from layerkeep.system.errors import LayerkeepError, LockedError, warn
 from layerkeep.system.sharding.gathering import gathering
 from layerkeep.system.user_text import quoted_listing
 from layerkeep.system.wrappers import named_parameters
+from layerkeep.writing.generation import SelfGenerated
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.storage import StorageReader
@@ -52,7 +53,8 @@ class Keeper:
     Δ is the distance from the anchor, P the importance, and λ_ℓ the strength times the schedule's weight.
 
     Args:
-        importance: "kronecker", "fisher", "empirical-fisher", "si", "mas", "rwalk" or "l2".
+        importance: "kronecker", "fisher", "empirical-fisher", "si", "mas", "rwalk", "l2", or "probes" for
+            the KL term alone. By default "kronecker", and "probes" for text written `near=` a new task.
         schedule: Weights by layer; uniform by default.
         strength: λ; by default the importance's own, which the first consolidation raises for a deep model.
         budget: In place of a strength, the drift in nats that each new task may cause on the old ones.
@@ -83,7 +85,7 @@ class Keeper:
         self,
         model: nn.Module,
         *,
-        importance: str = "kronecker",
+        importance: str | None = None,
         schedule: Schedule | None = None,
         strength: float | None = None,
         budget: float | None = None,
@@ -98,7 +100,7 @@ class Keeper:
         if not named_parameters(model, sharded=True):
             raise LayerkeepError("The model has no parameters to protect. Give the module that is trained.")
         settings = KeeperSettings(
-            importance,
+            "kronecker" if importance is None else importance,
             checked_schedule(schedule),
             strength,
             budget,
@@ -111,7 +113,7 @@ class Keeper:
         self._protector = Protector(model, settings, Placement.checked(state_device, state_dtype))
         self._statistics = StatisticsLock()
         self._step: ProtectedStep | None = None
-        self._is_closed = False
+        self._is_closed, self._chooses_importance = False, importance is None
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -228,7 +230,13 @@ class Keeper:
         """
         protector = self._open(distributed)
         name = self._new_task_name(name)
-        protector.settings.check_consolidation(data is not None, loss is not None, exact)
+        settings = protector.settings
+        if (self._chooses_importance and not self.tasks) or (self.tasks and not settings.method.is_quadratic):
+            needs_no_curvature = (
+                isinstance(data, SelfGenerated) and data.has_near and not data.own and not exact
+            )
+            settings = settings.with_default_importance(needs_no_curvature and probes is None)
+        settings.check_consolidation(data is not None, loss is not None, exact)
         model = protector.binding.model
         objective = objective_of(model, forward, likelihood, loss)
         step = self._attached_step()
@@ -238,16 +246,22 @@ class Keeper:
             if protector.settings.anchor == "each":  # otherwise the present weights become the anchors
                 protector.model_check.in_full(protector.memory, may_refuse=True)
             with step.settled() if step else nullcontext(), measuring(model), gathering(model):
-                split = split_data(data, probes, samples, seed, distributed)
+                split = split_data(data, probes, samples, seed, distributed, settings.method.is_quadratic)
                 if sample := split.importance or split.measuring:
                     objective.survey(chunk.batch for chunk in sample)
                 size = split.importance.size if split.importance else 0
                 task = ConsolidatedTask(name, size, int(seed), likelihood, bool(exact))
                 memory = Consolidation(
-                    protector, objective, split.within(objective), task, bool(forward), probes is None
+                    protector,
+                    settings,
+                    objective,
+                    split.within(objective),
+                    task,
+                    bool(forward),
+                    probes is None,
                 ).run()
                 ranks.meet()  # so that either all ranks gain the task, or none
-                protector.adopt(with_default_strength(protector.settings, memory), memory, TrainingState())
+                protector.adopt(with_default_strength(settings, memory), memory, TrainingState())
             if not protector.binding.placement.is_plain:
                 protector.parameters()  # puts the rest of the state in its place
         if forward and name in memory.probes | memory.stand_ins:
@@ -330,19 +344,28 @@ class Keeper:
         """
         self._restore(state_dict, "The state_dict", forward)
 
-    def resume(self, state_dict: Mapping[str, Tensor]) -> None:
-        """As `load_state_dict`, for a checkpoint. It refuses to drop a task, and names changed settings."""
+    def resume(self, state_dict: Mapping[str, Tensor], *, key: str | None = None) -> None:
+        """As `load_state_dict`, for a checkpoint. It refuses to drop a task, and names changed settings.
+
+        Args:
+            key: For a state that was saved as `shared`: the `key` of the self-generated text, or of any that
+                is written from the same rows. A Keeper that has consolidated such text knows it.
+        """
         before = self._protector.settings if self.tasks else None
-        self._restore(state_dict, "The checkpoint", None, keeping=self.tasks)
+        self._restore(state_dict, "The checkpoint", None, keeping=self.tasks, key=key)
         if before and (changes := self._protector.settings.changes_from(before)):
             warn(
                 f"The run goes on with the checkpoint's {changes}. To change that, load the checkpoint's "
                 "weights and start a new run."
             )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state to a safetensors file, all or nothing. The model's weights are saved apart."""
-        saving.write(self._protector, path)
+    def save(self, path: str | os.PathLike[str], *, shared: bool = False) -> None:
+        """Write the state to a safetensors file, all or nothing. The model's weights are saved apart.
+
+        Args:
+            shared: Lock the self-generated probes that hold words of yours, for a file that others may get.
+        """
+        saving.write(self._protector, path, shared)
 
     @classmethod
     def load(
@@ -407,11 +430,24 @@ class Keeper:
         self._adopt(settings, self._protector.memory, self._protector.training)
 
     def _restore(
-        self, sealed: Mapping[str, Tensor], source: str, forward: Forwards | None, keeping: Iterable[str] = ()
+        self,
+        sealed: Mapping[str, Tensor],
+        source: str,
+        forward: Forwards | None,
+        keeping: Iterable[str] | None = None,
+        key: str | None = None,
     ) -> None:
+        """`keeping` is given for a resume, which must lose nothing."""
         with self._open().guarding("loading the state"):
-            settings, memory, training, grown = saving.opened(self._protector, sealed, source)
-            if lost := [name for name in keeping if all(task.name != name for task in memory.tasks)]:
+            settings, memory, training, grown, is_whole = saving.opened(self._protector, sealed, source, key)
+            if not is_whole:
+                cause = (
+                    f"{source} has locked probes, which open only with the data that they were written from."
+                )
+                if keeping is not None or not (memory.has_quadratic or memory.has_training_probes):
+                    raise LockedError(f"{cause} Give the same data, or load the weights and start a new run.")
+                warn(f"{cause} Only the general ones were loaded, so consolidate again before you train.")
+            if lost := [name for name in keeping or () if all(task.name != name for task in memory.tasks)]:
                 raise LayerkeepError(
                     f"{source} is from before {lost[0]!r} was consolidated, so resuming would leave that "
                     "task unprotected. Train a new task without resuming, or resume with a fresh Keeper."

@@ -92,7 +92,7 @@ class Protector:
         if memory.tasks and not memory.has_quadratic:
             raise LayerkeepError(
                 "This Keeper protects only by the KL term on its probes, which is not at work here. Use "
-                "attach(optimizer), with a distillation above 0."
+                "attach(optimizer), with a distillation above 0, or give the Keeper importance='kronecker'."
             )
         if exposed := self.binding.exposed(memory, parameters):
             self._hold(exposed, parameters)

@@ -20,16 +20,16 @@ from layerkeep.system.sharding.shards import Layout, Shard, is_distributed
 def sealed(protector: Protector, whole: bool | None) -> dict[str, Tensor]:
     """On the CPU. For a sharded model the tensors are DTensors, unless they are asked for `whole`."""
     with protector.guarding("copying the state"):
-        encoded, mesh = _encoded(protector), protector.binding.placement.mesh
+        encoded, mesh = _encoded(protector, is_shared=False), protector.binding.placement.mesh
         if mesh is None or (_is_under_accelerate() if whole is None else whole):
             return state_file.seal(*encoded)
         return state_file.seal(*encoded, partial(_in_slices, mesh))
 
 
-def write(protector: Protector, path: str | os.PathLike[str]) -> None:
+def write(protector: Protector, path: str | os.PathLike[str], is_shared: bool) -> None:
     """Of the ranks that share a state, only the first holds it whole, and writes it."""
     with protector.guarding("saving the state"):
-        (document, tensors), is_first = _encoded(protector), protector.ranks.rank == 0
+        (document, tensors), is_first = _encoded(protector, is_shared), protector.ranks.rank == 0
         if is_first:
             state_file.write_state(state_file.seal(document, tensors), path)
             return
@@ -44,18 +44,21 @@ def read(protector: Protector, source: Any) -> dict[str, Tensor]:
     return read_beside(source, state_file.DOCUMENT, protector.binding.placement.mesh)
 
 
-def opened(protector: Protector, tensors: Mapping[str, Tensor], source: str) -> state.State:
+def opened(protector: Protector, tensors: Mapping[str, Tensor], source: str, key: str | None) -> state.State:
+    keys = [each for each in (key, *(probes.key for probes in protector.memory.probes.values())) if each]
     if (mesh := protector.binding.placement.mesh) is None:
-        return state.decode(*state_file.unseal(tensors, source), source)
+        return state.decode(*state_file.unseal(tensors, source), source, keys)
     document, sliced = state_file.unseal(tensors, source, partial(_in_slices, mesh))
     if len(set(protector.ranks.gather(state_file.checksum_of(tensors)))) > 1:
         raise LayerkeepError(f"{source} differs between the ranks. Load the same state on each.")
-    return state.decode(document, sliced, source)
+    return state.decode(document, sliced, source, keys)
 
 
-def _encoded(protector: Protector) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _encoded(protector: Protector, is_shared: bool) -> tuple[dict[str, Any], dict[str, Tensor]]:
     grown = protector.binding.grown_shapes(protector.memory)
-    return state.encode(state.State(protector.settings, protector.memory, protector.training, grown))
+    return state.encode(
+        state.State(protector.settings, protector.memory, protector.training, grown), is_shared
+    )
 
 
 def _in_slices(mesh: Any, tensor: Tensor) -> Tensor:

@@ -73,6 +73,19 @@ class KeeperSettings:
     def adds_tasks_up(self) -> bool:
         return self.method.adds_up or self.anchor == "each"
 
+    def with_default_importance(self, has_near_probes: bool) -> "KeeperSettings":
+        """Beside probes near the new task, curvature keeps no more answers. Some settings need it, though."""
+        needs_quadratic = (
+            self.budget is not None or isinstance(self.schedule, Measured) or not self.distillation
+        )
+        importance = "probes" if has_near_probes and not needs_quadratic else "kronecker"
+        if self.importance == importance:
+            return self
+        # A strength that was settled for the KL term alone says nothing about a quadratic.
+        return replace(
+            self, importance=importance, strength=self.strength if self.method.is_quadratic else None
+        )
+
     def with_amount(self, strength: float | None = None, budget: float | None = None) -> "KeeperSettings":
         return replace(self, strength=strength, budget=budget, awaits_gradient=False)
 

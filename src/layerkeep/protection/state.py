@@ -1,6 +1,6 @@
 """A Keeper's state as a document and named tensors. docs/reference/state-format.md describes both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -31,10 +31,12 @@ class State(NamedTuple):
     progress: TrainingState
     grown: dict[str, tuple[int, ...]]
     """The shapes of the parameters that had outgrown their terms."""
+    is_whole: bool = True
+    """False where private probes were locked, and no key fitted."""
 
 
-def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    settings, memory, progress, grown = state
+def encode(state: State, is_shared: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    settings, memory, progress, grown, _ = state
     tensors = {f"path_score/{name}": score for name, score in memory.path_scores.items()}
     for term in memory.terms:
         parts = {
@@ -64,7 +66,7 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "concert_factor": memory.concert_factor,
         "adapters": [_describe_adapter(term, tensors) for term in memory.adapters],
         "probes": {
-            name: encode_probes(probes, f"probes/{number}", tensors)
+            name: encode_probes(probes, f"probes/{number}", tensors, is_shared)
             for number, (name, probes) in enumerate(memory.probes.items())
         },
         "stand_ins": {
@@ -78,11 +80,13 @@ def encode(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return document | ({"grown": grown} if grown else {}), tensors
 
 
-def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str) -> State:
+def decode(
+    document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str, keys: Sequence[str] = ()
+) -> State:
     """The checksum vouches for the bytes, but not for the tensors' types or for whoever wrote them."""
     try:
-        state = _assemble(document, tensors)
-        _check(state.memory, tensors)
+        state = _assemble(document, tensors, keys)
+        _check(state, tensors)
     except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
@@ -90,7 +94,7 @@ def decode(document: Mapping[str, Any], tensors: Mapping[str, Tensor], source: s
     return state
 
 
-def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> State:
+def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor], keys: Sequence[str]) -> State:
     running: dict[str, dict[str, Tensor]] = {}
     path_scores = {}
     for key, tensor in tensors.items():
@@ -101,6 +105,10 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
         elif section == "path_score":
             path_scores[name] = tensor
     eigenvalues = document["relative_eigenvalues"]
+    probes = {
+        name: decode_probes(description, f"probes/{number}", tensors, keys)
+        for number, (name, description) in enumerate(document.get("probes", {}).items())
+    }
     memory = Memory(
         tasks=[ConsolidatedTask(**task) for task in document["tasks"]],
         layers=[
@@ -115,12 +123,9 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
         drift_factor=float(document["drift_factor"]),
         concert_factor=document.get("concert_factor") and float(document["concert_factor"]),
         adapters=[_adapter(description, tensors) for description in document.get("adapters", [])],
-        probes={
-            name: decode_probes(description, f"probes/{number}", tensors)
-            for number, (name, description) in enumerate(document.get("probes", {}).items())
-        },
+        probes={name: found for name, (found, _) in probes.items() if found.measuring},
         stand_ins={
-            name: decode_probes(description, f"stand_ins/{number}", tensors)
+            name: decode_probes(description, f"stand_ins/{number}", tensors, keys)[0]
             for number, (name, description) in enumerate(document.get("stand_ins", {}).items())
         },
         fingerprints={
@@ -130,14 +135,16 @@ def _assemble(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Sta
     )
     grown = {name: tuple(map(int, shape)) for name, shape in document.get("grown", {}).items()}
     progress = TrainingState.from_stored(document["progress"], running)
-    return State(KeeperSettings.from_json(document["settings"]), memory, progress, grown)
+    is_whole = all(is_whole for _, is_whole in probes.values())
+    return State(KeeperSettings.from_json(document["settings"]), memory, progress, grown, is_whole)
 
 
-def _check(memory: Memory, tensors: Mapping[str, Tensor]) -> None:
+def _check(state: State, tensors: Mapping[str, Tensor]) -> None:
+    memory = state.memory
     for name, tensor in tensors.items():
         if not tensor.is_floating_point() and not name.startswith(("probes/", "stand_ins/")):
             raise ValueError(f"{name!r} has the type {tensor.dtype}")
-    if bool(memory.tasks) != bool(memory.has_quadratic or memory.probes):
+    if state.is_whole and bool(memory.tasks) != bool(memory.has_quadratic or memory.probes):
         raise ValueError("it has tasks without importances, or importances without tasks")
     placed = {name for layer in memory.layers for name in layer.parameters}
     for term in memory.terms:

@@ -18,7 +18,7 @@ from layerkeep.system.files import atomic_write
 from layerkeep.system.on_demand import present
 from layerkeep.system.sharding.shards import as_whole
 
-FORMAT = 2
+FORMAT = 3
 """The one that is written, and the newest that can be read."""
 
 DOCUMENT, _CHECKSUM = "layerkeep.document", "layerkeep.sha256"

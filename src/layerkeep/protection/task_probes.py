@@ -6,12 +6,12 @@ from numbers import Integral
 from typing import NamedTuple
 
 from layerkeep.calling.batches import Batch
-from layerkeep.calling.generation import SelfGenerated
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.probes import DealtProbes, Probes
 from layerkeep.calling.sampling import Sample, draw
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.generation import SelfGenerated
 
 _MOST_FOR_MEASURING = 256
 
@@ -23,6 +23,16 @@ class TaskProbes:
     training: Probes
     needs_forward: bool
     """Whether they were run through `forward=`, which a state cannot hold."""
+    key: str | None = None
+    """What locks the private ones in a state that is shared."""
+
+    @property
+    def public(self) -> "TaskProbes":
+        measuring, training = (
+            replace(each, members=[probe for probe in each.members if not probe.is_private])
+            for each in (self.measuring.whole(), self.training.whole())
+        )
+        return TaskProbes(measuring, training, self.needs_forward)
 
     def recorded_again(self, objective: Objective, seed: int, keep_targets: bool) -> "TaskProbes":
         measuring, training = self.measuring.whole(), self.training.whole()
@@ -42,10 +52,20 @@ class Split(NamedTuple):
     importance: Sample | None
     measuring: Sample | None = None
     training: Sample | None = None
+    written: SelfGenerated | None = None
+    """What the probes were drawn from, if the model wrote it."""
 
     def within(self, objective: Objective) -> "Split":
         """In chunks whose outputs are small enough to be held several times over."""
-        return Split(*(sample and objective.in_small_chunks(sample) for sample in self))
+        importance, measuring, training = (
+            sample and objective.in_small_chunks(sample) for sample in self[:3]
+        )
+        if importance is None:  # curvature holds them twice as often as probes do
+            measuring, training = (
+                each and replace(each, most_elements=each.most_elements and 2 * each.most_elements)
+                for each in (measuring, training)
+            )
+        return Split(importance, measuring, training, self.written)
 
     def record(self, objective: Objective, seed: int, needs_forward: bool) -> TaskProbes | None:
         if self.measuring is None:
@@ -54,10 +74,34 @@ class Split(NamedTuple):
         if not measuring:
             raise LayerkeepError("Every label of the probes is -100 or masked. Give probes that are scored.")
         training = Probes.record(objective, self.training, seed) if self.training else Probes()
-        return TaskProbes(measuring, training, needs_forward)
+        if self.written is None:
+            return TaskProbes(measuring, training, needs_forward)
+        measuring, training = self.written.finish(measuring, False), self.written.finish(training, True)
+        return TaskProbes(measuring, training, needs_forward, self.written.key)
 
 
 def split_data(
+    data: Iterable[Batch] | None,
+    probes: int | Iterable[Batch] | None,
+    samples: int | None,
+    seed: int,
+    distributed: bool,
+    is_quadratic: bool,
+) -> Split:
+    """Without a quadratic there is no importance to measure."""
+    split = _split(data, probes, samples, seed, distributed)
+    if not (is_quadratic or split.training):
+        raise LayerkeepError(
+            "importance='probes' has no probes to train on. Give lk.self_generated(...) with more samples, "
+            "or probes=."
+        )
+    is_written = isinstance(data, SelfGenerated) and not isinstance(probes, Iterable)
+    return split._replace(
+        importance=split.importance if is_quadratic else None, written=data if is_written else None
+    )  # type: ignore[arg-type]
+
+
+def _split(
     data: Iterable[Batch] | None,
     probes: int | Iterable[Batch] | None,
     samples: int | None,

@@ -71,6 +71,8 @@ class TrainingState:
     """Where a strength that adapts has arrived."""
     probes_used: int = 0
     """By the KL term."""
+    squared_norms: Tensors = field(default_factory=dict)
+    """Running sums over the steps, of the task's gradient and of the KL term's."""
     pulls: PullState = field(default_factory=PullState)
     paths: PathState = field(default_factory=PathState)
     budget: BudgetState = field(default_factory=BudgetState)

@@ -13,6 +13,7 @@ from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
 from layerkeep.kinds import kind_of
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.generation import SelfGenerated
 
 _HELD_OUT_SHARE = 1 / 5
 
@@ -29,16 +30,25 @@ class OldInputs(NamedTuple):
 def old_inputs(
     base: nn.Module,
     given: Iterable[Batch] | None,
+    new: Sample,
     tokenizer: Any,
     samples: int,
     seed: int,
     forward: Forward | None,
     likelihood: str | None,
 ) -> OldInputs:
-    data = kind_of(base, likelihood).stand_in(base, tokenizer, samples, seed) if given is None else given
+    near = (chunk.batch for chunk in new)
+    data = (
+        kind_of(base, likelihood).stand_in(base, tokenizer, samples, seed, near) if given is None else given
+    )
     objective, sample = inputs.drawn(base, data, samples, seed, forward, likelihood)
     held_out, fitted = split("old", sample)
-    return OldInputs(fitted, lambda: recorded(objective, fitted, seed), recorded(objective, held_out, seed))
+
+    def probes(part: Sample, for_training: bool) -> Probes:
+        found = recorded(objective, part, seed)
+        return data.finish(found, for_training) if isinstance(data, SelfGenerated) else found
+
+    return OldInputs(fitted, lambda: probes(fitted, True), probes(held_out, False))
 
 
 def split(role: str, sample: Sample) -> tuple[Sample, Sample]:

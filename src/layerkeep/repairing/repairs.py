@@ -48,13 +48,13 @@ def repair(
         tuned: The model after it: a whole one, or a PEFT model with a LoRA or DoRA adapter.
         new: Batches of the new task's inputs. A classifier's need no labels.
         old: Batches of old inputs. They need no labels, and need not be the base's training data.
-            Without them, a language model writes its own.
+            Without them, a language model writes its own, near the new ones.
         tokenizer: Lets a language model write.
         budget: In place of that trade, keep as much of the new task as this drift allows, in nats.
         strength: In place of that trade, weigh the old inputs by this against the new ones.
-        steps: Of the distillation: by default 24 for a language model, and else 48. With 0 there is only the
-            solve, which needs no backward pass and far less memory.
-        samples: How many to draw of each kind. By default 96 new and 64 old passages, or 512 other samples.
+        steps: Of the distillation: by default 48. With 0 there is only the solve,
+            which needs no backward pass and far less memory.
+        samples: How many to draw of each kind. By default 96 new and 160 old passages, or 512 other samples.
         seed: For the draws, and for the text that is written.
         forward: (model, batch) -> outputs, for any other call or to select a head.
         likelihood: As in `Keeper.consolidate`. Without labels, it is "categorical" by default.
@@ -79,13 +79,14 @@ def repair(
     update = Update(base, tuned)
     if all(update.before[name].equal(value) for name, value in update.after.items()):
         raise LayerkeepError("The tuned model equals the base, so there is nothing to repair. Check the two.")
-    sizes = settings.FOR_TEXT if kind_of(update.base, likelihood).writes_text else settings.FOR_OTHERS
+    writes_text = kind_of(update.base, likelihood).writes_text
+    sizes = settings.FOR_TEXT if writes_text else settings.FOR_OTHERS
     steps = sizes.steps if steps is None else steps
 
     new_count, old_count = samples or sizes.new_samples, samples or sizes.old_samples
     objective, sample = inputs.drawn(update.model, new, new_count, seed, forward, likelihood)
     new_held_out, new_fitted = split("new", sample)
-    before = old_inputs(update.base, old, tokenizer, old_count, seed, forward, objective.likelihood)
+    before = old_inputs(update.base, old, sample, tokenizer, old_count, seed, forward, objective.likelihood)
 
     candidates = Candidates(update, objective, new_held_out, before.held_out, seed)
     solved = candidates.add_solutions(new_fitted, before.fitted, (strength,) if strength else sizes.solved)
@@ -93,7 +94,9 @@ def repair(
         stages = (strength,) if strength else settings.DISTILLED
         start = next(point for point in solved if point.strength == stages[0])
         update.load(update.after.items())
-        targets = recorded(objective, new_fitted, seed), before.targets()
+        # Where there are few rows, each may be the only one that teaches its fact.
+        taught = sample if writes_text and sample.size < new_count else new_fitted
+        targets = recorded(objective, taught, seed), before.targets()
         distillation = Distillation(update, objective, *targets, sizes, seed)
         trained = distillation.run(candidates.weights(start), stages, steps)
         for stage, receipts in [(stage, candidates.stored(weights)) for stage, weights in trained]:

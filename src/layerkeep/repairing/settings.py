@@ -15,7 +15,7 @@ class Sizes(NamedTuple):
     """Adam's, over the root mean square of a tensor's update. So it suits any length of fine-tuning."""
 
 
-FOR_TEXT = Sizes(96, 64, (0.1, 0.3, 1.0), steps=24, new_a_step=4, old_a_step=3, rate=0.1)
+FOR_TEXT = Sizes(96, 160, (0.1, 0.3, 1.0), steps=48, new_a_step=4, old_a_step=4, rate=0.1)
 FOR_OTHERS = Sizes(512, 512, (0.1, 0.3, 1.0, 3.0), steps=48, new_a_step=16, old_a_step=16, rate=0.03)
 
 DISTILLED = (0.3, 1.0, 3.0)

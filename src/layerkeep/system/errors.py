@@ -10,6 +10,10 @@ class LayerkeepError(ValueError):
     """A mistake in what layerkeep was given. The message names the cause and the remedy."""
 
 
+class LockedError(LayerkeepError):
+    """A state's private probes are locked, and no key fits."""
+
+
 class NotFiniteError(LayerkeepError):
     """A model's output or a derivative of its loss is NaN or infinite."""
 

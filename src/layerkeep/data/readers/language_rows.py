@@ -90,6 +90,14 @@ def read_language_rows(
     return rows
 
 
+def language_row(cells: Mapping[str, Any], place: str) -> LanguageRow:
+    """A row that is in memory, with or without an answer."""
+    if (shape := _shape_of(list(cells), _SHAPES + _PROMPTS_ALONE)) is None:
+        raise LayerkeepError(f"{place} has the columns {listing(list(cells))}. {_REMEDY}")
+    by_key = {column_key(name): cell for name, cell in cells.items()}
+    return _row({name: by_key[name] for name in (*shape, *_FOR_THE_TEMPLATE) if name in by_key}, place, False)
+
+
 def _rows(source: str, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
     path = sources.local_path(source)
     if path.is_dir():

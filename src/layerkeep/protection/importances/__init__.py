@@ -5,5 +5,6 @@ import layerkeep.protection.importances.fisher
 import layerkeep.protection.importances.kronecker
 import layerkeep.protection.importances.l2
 import layerkeep.protection.importances.mas
+import layerkeep.protection.importances.probes
 import layerkeep.protection.importances.rwalk
 import layerkeep.protection.importances.si

@@ -78,6 +78,7 @@ class Importance:
     default_strength: float
     is_curvature: bool = False
     """Whether its quadratic estimates the drift, which a forecast and a budget need."""
+    is_quadratic: bool = True
     needs_data: bool = True
     takes_loss: bool = False
     takes_exact: bool = False

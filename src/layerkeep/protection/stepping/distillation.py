@@ -17,6 +17,7 @@ from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.probes import Probe, Probes
 from layerkeep.protection.stepping.gradients import gradient_norm
+from layerkeep.protection.strength.rule import StrengthRule
 from layerkeep.system.batched import groups
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.sharding.gathering import gathering
@@ -24,8 +25,6 @@ from layerkeep.system.sharding.shards import local_part, total_norm
 
 _PROBE_SHARE = 1 / 6  # of the inputs that went into the step
 _PROBES_WITHOUT_A_COUNT = 2
-# At a minimiser the two gradients cancel, so this limit only keeps a large weight from overshooting.
-_LARGEST_OVER_TASK_GRADIENT = 2.0
 
 
 class _InputCounter:
@@ -65,9 +64,14 @@ class Distillation:
         self._hook.remove()
 
     def gradients(
-        self, parameters: Mapping[str, Tensor], weights: Mapping[str, float], used: int, scale: Tensor | float
+        self,
+        parameters: Mapping[str, Tensor],
+        weights: Mapping[str, float],
+        rule: StrengthRule,
+        used: int,
+        scale: Tensor | float,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each parameter, with `scale` times its weight times the gradient on the probes after `used`."""
+        """Each parameter, with its weighted gradient on the probes after `used`, times `scale`."""
         if self._count is None:
             elements = self._ranks.total(self._counter.elements)
             wanted = (
@@ -75,18 +79,18 @@ class Distillation:
                 if elements
                 else _PROBES_WITHOUT_A_COUNT
             )
-            self._count = min(max(1, wanted), len(self._places))
+            self._count = min(max(rule.fewest_probes, wanted), len(self._places))
         trained = {name: value for name, value in parameters.items() if value.requires_grad and weights[name]}
         if not trained:
             return
         chosen = self._chosen(used, self._count)
-        gradients, units = self._summed_gradients(list(trained.values()), chosen)
+        gradients, units = self._summed_gradients(list(trained.values()), chosen, rule)
         slices = list(map(local_part, gradients))
         torch._foreach_mul_(slices, [weights[name] / units for name in trained])
 
-        limit = _LARGEST_OVER_TASK_GRADIENT * gradient_norm(trained.values()) / scale
+        factor = rule.kl_factor(gradient_norm(trained.values()) / scale, total_norm(gradients))
         # An overflow in half precision makes the factor 0, and the step goes on without the term.
-        factor = (limit / total_norm(gradients)).clamp(max=1).nan_to_num(0) * scale
+        factor = factor.nan_to_num(0) * scale
         for group in groups(slices, lambda _: None, lambda part: part):
             torch._foreach_mul_([part.nan_to_num_(0, 0, 0) for part in group], factor.to(group[0].device))
         pairs = zip(trained.values(), gradients, strict=True)
@@ -104,7 +108,7 @@ class Distillation:
         return [self._places[index] for index in np.concatenate(orders)[used % size :][:count]]
 
     def _summed_gradients(
-        self, parameters: list[Tensor], chosen: list[tuple[int, int]]
+        self, parameters: list[Tensor], chosen: list[tuple[int, int]], rule: StrengthRule
     ) -> tuple[list[Tensor], int]:
         """With what a mean would divide by. They are of the sum, since a mean may underflow."""
         own, units, ranks = [], 0, self._ranks
@@ -125,7 +129,7 @@ class Distillation:
                 for objective, probes in own:
                     for _, divergences in probes.divergences(objective, as_loss=True):
                         if divergences.requires_grad:
-                            sums.add(divergences.sum())
+                            sums.add(rule.kl_loss(divergences))
             return sums.totals(), units
 
 

@@ -110,16 +110,12 @@ class ProtectedStep:
     def _add_kl_gradient(self, gradient_scale: Tensor | float) -> None:
         if self._distillation is None:
             return
-        protector, held = self._protector, self._held()
-        strength, share = strength_rule(protector).value, protector.settings.distillation
-        # Where the quadratic is missing, the term has to do all of the work.
-        alone = set(protector.binding.exposed(protector.memory, self._parameters) if share else ())
+        protector, rule, held = self._protector, strength_rule(self._protector), self._held()
+        exposed = set(protector.binding.exposed(protector.memory, self._parameters))
         by_layer, used = protector.parameter_weights(), protector.training.probes_used
-        weights = {
-            name: strength * (max(share, 1) if name in alone else share) * by_layer.get(name, 1.0)
-            for name in held
-        }
-        add_to_gradients(self._optimizer, self._distillation.gradients(held, weights, used, gradient_scale))
+        weights = {name: rule.kl_weight(name in exposed) * by_layer.get(name, 1.0) for name in held}
+        gradients = self._distillation.gradients(held, weights, rule, used, gradient_scale)
+        add_to_gradients(self._optimizer, gradients)
 
     def _add_penalty_gradient(self, gradient_scale: Tensor | float) -> Tensor | None:
         protector = self._protector

@@ -89,6 +89,8 @@ class UnprotectedSteps:
     def _protected(self) -> dict[str, Tensor]:
         with suppress(LayerkeepError):  # a model that no longer fits is named at the attached step
             parameters = self._protector.parameters()
+            if not self._protector.settings.method.is_quadratic:
+                return {name: value for name, value in parameters.items() if value.requires_grad}
             return {name: parameters[name] for name in self._protector.memory.protected_names()}
         return {}
 

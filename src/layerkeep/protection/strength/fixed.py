@@ -11,10 +11,9 @@ from layerkeep.protection.strength.rule import StrengthRule
 # Layers that change the outputs together each pay for only their part, so a deeper model needs more.
 _STRENGTH_A_BLOCK = 0.5
 # A language model's tasks share their outputs, so it learns nothing new without some drift on the old.
+_LANGUAGE_MODEL_SHARE = 0.08
 _LANGUAGE_MODEL_STRENGTH = 1.0
 _LANGUAGE_MODEL_STRENGTH_WITH_KL_TERM = 0.3
-# Beyond so many blocks those two grow, by a power that was fitted on models of 24 and of 210 blocks.
-_LANGUAGE_MODEL_BLOCKS, _LANGUAGE_MODEL_GROWTH = 25, 1.5
 # They suit gradients that are clipped at a norm of 1, which rounding may leave a little longer.
 _CLIPPED_NORM = 1.05
 
@@ -40,7 +39,7 @@ def with_default_strength(settings: KeeperSettings, memory: Memory) -> KeeperSet
     if memory.blocks and memory.tasks[0].likelihood == "causal-lm":
         has_kl_term = settings.distillation and memory.has_training_probes
         strength = _LANGUAGE_MODEL_STRENGTH_WITH_KL_TERM if has_kl_term else _LANGUAGE_MODEL_STRENGTH
-        depth = max(1, memory.blocks / _LANGUAGE_MODEL_BLOCKS)
-        return replace(settings, strength=strength * depth**_LANGUAGE_MODEL_GROWTH, awaits_gradient=True)
+        depth = max(1, _LANGUAGE_MODEL_SHARE * _STRENGTH_A_BLOCK * memory.blocks)
+        return replace(settings, strength=strength * depth, awaits_gradient=True)
     strength = max(settings.method.default_strength, _STRENGTH_A_BLOCK * memory.blocks)
     return replace(settings, strength=strength)

@@ -1,0 +1,106 @@
+"""The text that stands in for a language model's old data under a Trainer, from the trainer's own rows."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rich.console import Console
+from transformers import Trainer
+
+from layerkeep import LayerkeepError
+from layerkeep.system.errors import explaining
+from layerkeep.writing.generation import (
+    NEAR_SAMPLES,
+    SelfGenerated,
+    check_options,
+    generator_in,
+    listed,
+    self_generated,
+)
+from layerkeep.writing.rows import Row, entries, key_of, read_rows
+from layerkeep.writing.vocabulary import Vocabulary
+
+OPTIONS = ("keep", "everywhere", "prompts", "texts", "samples", "length", "chat", "batch_size")
+
+_STEPS_A_SAMPLE = 2
+_MOST_SAMPLES = 1024
+
+
+@dataclass
+class TrainerText:
+    tokenizer: Any
+    options: dict[str, Any]
+    """For `self_generated`."""
+    _taught: dict[str, tuple[int, list[Row]]] = field(default_factory=dict)
+    """By its key, each tuning's rows, after the size of their tokenizer. They stay in memory only."""
+
+    def __post_init__(self) -> None:
+        check_options(**self.options)
+        self.options |= {name: listed(name, self.options.get(name)) for name in ("prompts", "texts")}
+        if self.options.get("keep") is not None:  # a missing file is named now, and an iterator is read once
+            self.options["keep"] = [entry for _, entry in entries("keep", self.options["keep"])]
+
+    def key(self, trainer: Trainer) -> str:
+        return self._read(trainer)[-1]
+
+    def written(self, trainer: Trainer) -> SelfGenerated:
+        """Near the trainer's rows, and with those of the tunings before."""
+        words, new, kept, key = self._read(trainer)
+        earlier = [
+            rows
+            for other, (size, rows) in self._taught.items()
+            if other != key and size == len(words.tokenizer)
+        ]
+        samples = min(max(NEAR_SAMPLES, trainer.state.max_steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
+        kept = kept + [row for rows in earlier for row in rows[: samples // len(earlier)]]
+        _say(trainer, "The model is writing text near the new data, on which its answers will be held.")
+        with trainer.accelerator.autocast():
+            written = self_generated(
+                trainer.model,  # type: ignore[arg-type]
+                words.tokenizer,
+                **{"samples": samples} | self.options | {"near": new, "keep": kept or None},
+                seed=trainer.args.seed,
+                progress=not trainer.args.disable_tqdm,
+            )
+        if written.style:
+            _say(
+                trainer,
+                f"The style of the new answers is taken as wanted on all inputs: {written.style}. To keep "
+                "it to inputs like the new ones, pass everywhere=False.",
+            )
+        return replace(written, key=key)
+
+    def _read(self, trainer: Trainer) -> tuple[Vocabulary, list[Row], list[Row], str]:
+        tokenizer = trainer.processing_class if self.tokenizer is None else self.tokenizer
+        if tokenizer is None:
+            raise LayerkeepError(
+                "KeeperCallback has no old data, and no tokenizer with which the model could write some. "
+                "Give it tokenizer= or data=, or give the trainer its processing_class."
+            )
+        words = Vocabulary(tokenizer, generator_in(trainer.model), self.options.get("chat"))
+        new = _trainer_rows(trainer, words)
+        kept = read_rows("keep", self.options.get("keep"), words, as_turns=True)
+        key = key_of([*new, *kept], self.options["prompts"])
+        self._taught[key] = len(words.tokenizer), new
+        return words, new, kept, key
+
+
+def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:
+    try:
+        return read_rows("train_dataset", trainer.train_dataset, words)
+    except LayerkeepError as error:
+        # Then the collator may be what makes tokens of them.
+        remedy = "Give the callback data=lk.self_generated(model, tokenizer, near=your_prompts)."
+        with explaining(
+            (Exception,), f"The trainer's data cannot be read: {error} Its collator fails", remedy
+        ):
+            batches = (
+                trainer.data_collator([row]) for _, row in entries("train_dataset", trainer.train_dataset)
+            )
+            return read_rows("train_dataset", batches, words)
+
+
+def _say(trainer: Trainer, message: str) -> None:
+    logging.getLogger(__name__).info(message)
+    if trainer.is_world_process_zero() and not trainer.args.disable_tqdm:
+        Console(stderr=True).out(f"layerkeep: {message}", highlight=False)
