@@ -16,6 +16,8 @@ from saved_data import pairs, png, write
 
 from layerkeep import LayerkeepError, LayerkeepWarning
 from layerkeep.data.readers import table_files
+from layerkeep.data.readers.columns import Columns
+from layerkeep.data.readers.json_files import json_records
 from layerkeep.data.readers.sources import read_examples
 from layerkeep.data.readers.text_files import MAX_FIELD, MAX_LINE, lines_of
 from layerkeep.data.readers.unlabelled import read_inputs
@@ -324,6 +326,39 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused(form, monkeypatch):
         np.savez_compressed(name := "t.npz", x=texts)
     with pytest.raises(LayerkeepError, match="GiB when unpacked"):
         read_examples(name)
+
+
+LISTS = {
+    "texts": lambda texts: pa.array([texts]),
+    "long texts": lambda texts: pa.array([texts], pa.large_list(pa.large_string())),
+    "messages": lambda texts: pa.array([[{"role": "user", "content": text, "turn": 1} for text in texts]]),
+    "lists": lambda texts: pa.array([[[text] for text in texts]]),
+    "map": lambda texts: pa.array([list(enumerate(texts))], pa.map_(pa.int32(), pa.string())),
+    "fixed": lambda texts: pa.array([[text.encode() for text in texts]], pa.list_(pa.binary(1000))),
+}
+
+
+@pytest.mark.parametrize("form", LISTS)
+def test_one_row_that_repeats_a_value_is_refused_before_it_is_unpacked(form, monkeypatch):
+    monkeypatch.setattr("layerkeep.data.readers.text_files.MAX_FILE_BYTES", 1 << 20)
+    few = pa.concat_arrays([LISTS[form](["a" * 1000] * 10)] * 3)
+    pq.write_table(pa.table({"text": few}), "few.parquet", row_group_size=2)
+    pq.write_table(pa.table({"text": LISTS[form](["a" * 1000] * 2000)}), "many.parquet")
+    for name in ("few.parquet", write("few.parquet.gz", gzip.compress(Path("few.parquet").read_bytes()))):
+        with table_files.open_shard(Path(name), Columns()) as table:
+            assert [cells[0] for _, cells in table.rows([0])] == few.to_pylist()
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("it was unpacked"))
+    with pytest.raises(LayerkeepError, match="GiB when unpacked"):
+        read_examples("many.parquet")
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_a_wide_object_of_short_columns_makes_no_cell_that_it_lacks(by_key):
+    document = {"text": ["a"] * 300} | {f"note {at}": [at] for at in range(300)}
+    if by_key:
+        document = {name: dict(enumerate(cells)) for name, cells in document.items()}
+    rows = [row for _, row in json_records(Path(write("t.json", json.dumps(document))), Columns(), True)]
+    assert len(rows) == 300 and sum(map(len, rows)) == 600 and rows[0]["note 299"] == 299
 
 
 def test_the_names_of_a_wide_json_object_are_compared_in_linear_time(monkeypatch):

@@ -69,12 +69,8 @@ def _unwrapped(path: Path, document: dict[str, Any], columns: Columns) -> list[A
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         return _named(path, document["columns"], document["data"])
     if columns.recognised(list(document)):
-        if all(isinstance(value, dict) for value in values):
-            keys = dict.fromkeys(itertools.chain(*values))
-            return [{name: column.get(key) for name, column in document.items()} for key in keys]
-        if all(isinstance(value, list) for value in values):
-            return _named(path, list(document), [list(row) for row in itertools.zip_longest(*values)])
-        return [document]
+        is_by_column = {*map(type, values)} in ({dict}, {list})
+        return _from_columns(document) if is_by_column else [document]
     tables = [
         key for key, rows in document.items() if isinstance(rows, list) and rows and type(rows[0]) is dict
     ]
@@ -83,6 +79,15 @@ def _unwrapped(path: Path, document: dict[str, Any], columns: Columns) -> list[A
     if tables:
         return list(document[tables[0]])
     return values if values and all(isinstance(value, dict) for value in values) else [document]
+
+
+def _from_columns(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Only the first row names every column, so that short columns cost nothing in the others."""
+    rows: dict[str | int, dict[str, Any]] = {}
+    for name, column in document.items():
+        for key, cell in column.items() if isinstance(column, dict) else enumerate(column):
+            rows.setdefault(key, {} if rows else dict.fromkeys(document))[name] = cell
+    return list(rows.values())
 
 
 def _named(path: Path, header: list[Any], rows: list[Any]) -> list[dict[str, Any]]:

@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyarrow import DictionaryArray, parquet
+import pyarrow as pa
+from pyarrow import compute, parquet
 
 from layerkeep.data.readers.columns import Columns, column_key
 from layerkeep.data.readers.delimited import read_delimited
@@ -101,29 +102,58 @@ def _parquet(path: Path, stack: contextlib.ExitStack) -> Shard:
     file = stack.enter_context(parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False))
     if file.metadata.num_rows > MAX_ROWS:
         raise LayerkeepError(f"{path} has more than {MAX_ROWS:,} rows. Split it into shards.")
-    return _arrow_shard(str(path), path.parent, file.schema_arrow, partial(_checked_batches, path, file))
+    return _arrow_shard(
+        str(path), path.parent, file.schema_arrow, partial(_checked_batches, path, source, file)
+    )
 
 
-def _checked_batches(path: Path, file: Any, names: list[str]) -> Any:
+def _checked_batches(path: Path, source: Any, file: Any, names: list[str]) -> Any:
     """A value that is stored once may fill a million rows, so only unpacking them all tells their size."""
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
     chunks = [each for each in chunks if {each.path_in_schema, each.path_in_schema.split(".")[0]} & {*names}]
     check_unpacked(path, sum(max(each.total_uncompressed_size, 8 * each.num_values) for each in chunks))
+    _check_lists(path, source, file, chunks)
     # No value is larger than the chunk that it lies in.
     rows = max(1, _BATCH_BYTES // max([1, *(each.total_uncompressed_size for each in chunks)]))
     batches = partial(file.iter_batches, columns=names, use_threads=False)
-    for size in itertools.accumulate(map(_unpacked_size, batches(min(rows, 65_536)))):
+    # A list's `values` may be those of a whole row group, so here only categories are looked into.
+    columns = (column for batch in batches(min(rows, 65_536)) for column in batch.columns)
+    sizes = (
+        _unpacked_size(each) if isinstance(each, pa.DictionaryArray) else each.nbytes for each in columns
+    )
+    for size in itertools.accumulate(sizes):
         check_unpacked(path, size)
     return batches(_BATCH_ROWS)
 
 
-def _unpacked_size(batch: Any) -> int:
-    """A column of categories comes as numbers, which stand for its texts."""
-    whole = (
-        each.dictionary_decode() if isinstance(each, DictionaryArray) else each for each in batch.columns
-    )
-    return sum(column.nbytes for column in whole)
+def _check_lists(path: Path, source: Any, file: Any, chunks: list[Any]) -> None:
+    """One row's list may repeat a value a million times, so lists are measured while they are packed."""
+    in_lists = {leaf.path: leaf for leaf in file.schema if leaf.max_repetition_level}
+    chunks = [each for each in chunks if each.path_in_schema in in_lists]
+    check_unpacked(path, sum(each.num_values * in_lists[each.path_in_schema].length for each in chunks))
+    leaves = {each.path_in_schema for each in chunks if each.physical_type == "BYTE_ARRAY"}
+    # pyarrow cannot read these encodings as categories.
+    leaves -= {each.path_in_schema for each in chunks if "DELTA" in "".join(each.encodings)}
+    if not leaves:
+        return
+    packed, size = parquet.ParquetFile(source, read_dictionary=sorted(leaves)), 0
+    for group in range(packed.num_row_groups):
+        for column in packed.read_row_group(group, sorted(leaves), use_threads=False).columns:
+            size += sum(map(_unpacked_size, column.chunks))
+        check_unpacked(path, size)
+
+
+def _unpacked_size(values: Any) -> int:
+    """Categories come as numbers, which stand for their texts."""
+    if isinstance(values, pa.DictionaryArray):
+        lengths = compute.binary_length(values.dictionary).take(values.indices)
+        return int(compute.sum(lengths, min_count=0).as_py())
+    if isinstance(values, pa.ExtensionArray):
+        return _unpacked_size(values.storage)
+    if isinstance(values, pa.StructArray):
+        return sum(map(_unpacked_size, values.flatten()))
+    return _unpacked_size(values.values) if hasattr(values, "values") else int(values.nbytes)
 
 
 def _json(path: Path, columns: Columns) -> Shard:
