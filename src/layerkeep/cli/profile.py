@@ -109,6 +109,8 @@ def profile(
         examples = read_examples(data, data_dir, input_column, label_column)
         load = partial(open_model, examples=examples, max_length=max_length, seed=seed)
         opened = load(model, weights=weights, untrained=untrained)
+        if examples.several_labels and opened.labels is not None:
+            raise LayerkeepError(examples.label_problem)
         others = {other: open_other(other) for other in compare or [] if other not in saved}
         updated = open_other(update).model if update else None
         opened.model.to(place)

@@ -31,6 +31,8 @@ from layerkeep.data.examples import Examples
 from layerkeep.kinds import objective_of, stored_kind
 from layerkeep.kinds.classifier import class_names
 from layerkeep.models import loading
+from layerkeep.models.features import final_layer_name
+from layerkeep.models.head_labels import labels_for_head, unmatched
 from layerkeep.models.networks import medium_cnn, mlp, small_cnn
 from layerkeep.models.preprocessing import open_processor, open_tokenizer
 from layerkeep.system.errors import LayerkeepError, warn
@@ -94,12 +96,11 @@ def open_model(
         elif (Path(source) / MANIFEST).exists():
             opened = _from_model_folder(Path(source), examples, untrained)
         elif Path(source).is_dir() or (source.count("/") == 1 and not source.endswith(".py")):
-            pretrained = not (untrained or weights)
             with loading.explained_load(source, examples.kind):
                 if name := loading.timm_name(source, examples.kind):
-                    opened = _from_timm(name, examples, pretrained, weights is not None)
+                    opened = _from_timm(name, examples, untrained, weights)
                 else:
-                    opened = _from_transformers(source, examples, pretrained, max_length)
+                    opened = _from_transformers(source, examples, untrained, weights, max_length)
         else:
             raise LayerkeepError(
                 f"There is no model {source!r}. MODEL is a hub name such as timm/resnet18.a1_in1k, a folder, "
@@ -194,15 +195,17 @@ def classifier_inputs(model: Any, examples: Examples) -> Inputs:
     return _stacked(lambda index: model.encoder([examples.read(index)])[0])
 
 
-def _from_timm(name: str, examples: Examples, pretrained: bool, other_weights: bool) -> ModelWithData:
-    model = loading.load_timm(name, pretrained)
+def _from_timm(name: str, examples: Examples, untrained: bool, weights: Path | None) -> ModelWithData:
+    model = loading.load_timm(name, pretrained=not (untrained or weights))
     # The configuration's names are those of its own weights, and may not be those of other ones.
-    names = () if other_weights else listed_names(model.pretrained_cfg.get("label_names") or ())
-    is_published = pretrained and name.startswith("hf-hub:")
-    if not model.num_classes or _is_for_other_classes(examples, model.num_classes, names, is_published):
+    names = () if weights else listed_names(model.pretrained_cfg.get("label_names") or ())
+    labels, outputs = None, model.num_classes
+    if outputs:
+        labels = _labels_for(examples, outputs, names, untrained, weights, name.startswith("hf-hub:"))
+    if labels is None:
+        labels = _require_labels(examples)
         model.reset_classifier(_head_size(examples))
         _warn_of_new_head()
-    labels = _labels_for(examples, model.num_classes, names)
     return ModelWithData(model, examples.count, timm_inputs(model, examples), labels)
 
 
@@ -212,21 +215,26 @@ def timm_inputs(model: Any, examples: Examples) -> Inputs:
     return _stacked(examples.read if examples.kind == "array" else lambda at: transform(examples.read(at)))
 
 
-def _from_transformers(source: str, examples: Examples, pretrained: bool, max_length: int) -> ModelWithData:
+def _from_transformers(
+    source: str, examples: Examples, untrained: bool, weights: Path | None, max_length: int
+) -> ModelWithData:
     config, auto = loading.load_config(source), loading.auto_classifier(examples.kind)
     kind = stored_kind(config)
     has_head = kind is not None and kind.auto_class(examples.kind) is not None
     names = class_names(SimpleNamespace(config=config)) or []
+    labels, is_replaced = None, False
     if kind and kind.reads_rows:
-        auto, labels = getattr(library("transformers", "hf"), kind.auto_class(examples.kind) or ""), None
-    elif has_head and not (pretrained and _is_for_other_classes(examples, config.num_labels, names, False)):
-        labels = _labels_for(examples, config.num_labels, names)
+        auto = getattr(library("transformers", "hf"), kind.auto_class(examples.kind) or "")
     else:
-        has_head, config.num_labels, labels = False, _head_size(examples), _require_labels(examples)
-    if pretrained:
-        model = loading.load_transformers(
-            auto, source, config, ignore_mismatched_sizes=bool(names) and not has_head
-        )
+        labels = _labels_for(examples, config.num_labels, names, untrained, weights) if has_head else None
+        if labels is None:
+            is_replaced, has_head = has_head, False
+            config.num_labels, labels = _head_size(examples), _require_labels(examples)
+    if not (untrained or weights):
+        may_differ = is_replaced or (bool(names) and not has_head)
+        model = loading.load_transformers(auto, source, config, ignore_mismatched_sizes=may_differ)
+        if is_replaced:  # a head of the same size has been loaded
+            model.get_submodule(final_layer_name(model)).reset_parameters()
         if not has_head:
             _warn_of_new_head()
     else:
@@ -266,24 +274,20 @@ def _head_size(examples: Examples) -> int:
     return examples.classes or _require_labels(examples)[0].numel()
 
 
-def _is_for_other_classes(examples: Examples, outputs: int, names: Sequence[str], is_published: bool) -> bool:
-    """Whether the data names some classes, which a larger head was not trained on under those names."""
-    own = examples.class_names or ()
-    is_known = bool(names) or is_published
-    return is_known and 0 < len(own) < outputs and not set(own) <= set(names)
-
-
-def _labels_for(examples: Examples, outputs: int, output_names: Sequence[str] = ()) -> Tensor:
-    """The labels as a trained head numbers them, as far as that can be known."""
-    labels, names = _require_labels(examples), examples.class_names
-    if names and len(set(output_names)) == outputs and set(names) <= set(output_names):
-        return torch.tensor([output_names.index(name) for name in names])[labels]
-    if examples.classes and examples.classes < outputs:
-        warn(
-            f"The model has {outputs} outputs and the data {examples.classes} classes. Class i is read as "
-            "output i; if the model numbers them otherwise, the profile is that of wrong labels."
-        )
-    return labels
+def _labels_for(
+    examples: Examples,
+    outputs: int,
+    names: Sequence[str],
+    untrained: bool,
+    weights: Path | None,
+    is_published: bool = False,
+) -> Tensor | None:
+    """None where the model needs a new head. An untrained one suits any labels."""
+    labels = _require_labels(examples)
+    found = labels if untrained else labels_for_head(examples, outputs, names, is_published)
+    if found is None and weights:  # they bring their own head
+        raise unmatched(examples, outputs)
+    return found
 
 
 def _warn_of_new_head() -> None:
