@@ -47,6 +47,8 @@ class ModelCheck:
         self._checked: tuple[Memory | None, list[int]] = None, []
         self._watched: list[tuple[str, Tensor]] = []
         self._calls = 0
+        self.has_changed = False
+        """Whether a frozen weight differed when they were last all read."""
 
     def look_again(self) -> None:
         """Have the next `in_turn` check everything."""
@@ -124,6 +126,7 @@ class ModelCheck:
                     continue
                 fingerprints[key] = Fingerprint.of(weight)
             self._watched.append((key, weight))
+        self.has_changed = bool(changed)
         return changed
 
     @torch.no_grad()

@@ -87,6 +87,8 @@ class Protector:
                 "Keeper does that for a language model."
             )
         self.model_check.in_turn(memory, parameters)
+        if self.settings.budget is not None:
+            self._require_visible_drift()
         if has_kl_term:  # which reaches every weight that the probes do
             return parameters
         if memory.tasks and not memory.has_quadratic:
@@ -97,6 +99,17 @@ class Protector:
         if exposed := self.binding.exposed(memory, parameters):
             self._hold(exposed, parameters)
         return parameters
+
+    def _require_visible_drift(self) -> None:
+        may_hide = self.model_check.has_changed or self.binding.computed
+        if may_hide and (obstacle := self.forecast_obstacle()):
+            raise LayerkeepError(f"The budget cannot be kept. {obstacle}")
+        for name, stand_ins in self.memory.stand_ins.items():
+            if stand_ins.needs_forward and name not in self.forwards and not self.binding.is_sharded():
+                raise LayerkeepError(
+                    f"The budget cannot be kept. {name!r} was consolidated with forward=, which a state "
+                    "cannot hold. Give it again, as in Keeper.load(path, model, forward=...)."
+                )
 
     def _hold(self, names: list[str], parameters: Mapping[str, Tensor]) -> None:
         cause = f"{quoted_listing(names)}: frozen at consolidation, or added to protected layers since"

@@ -80,7 +80,7 @@ def stand_ins_of(protector: Protector) -> dict[str, tuple[Objective, Probes]]:
         if stand_ins.needs_forward and task.name not in protector.forwards:
             protector.binding.warn_once(
                 f"{task.name!r} was consolidated with forward=, which a state cannot hold. Without it the "
-                "budget rests on the forecast alone. Give it again: Keeper.load(path, model, forward=...)."
+                "forecast alone is used, which can read low. Give it again: Keeper.load(..., forward=...)."
             )
             continue
         forward = protector.forwards[task.name] if stand_ins.needs_forward else None

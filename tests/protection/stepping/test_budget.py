@@ -17,6 +17,7 @@ from keeper_cases import (
     weights_of,
 )
 from torch import nn
+from torch.nn.utils import prune
 
 import layerkeep as lk
 
@@ -98,7 +99,9 @@ def test_stand_ins_need_their_forward_again_after_loading(tmp_path):
     train(model, OPTIMIZERS["adam"](model), NEW, 20)
     assert lk.Keeper.load(tmp_path / "state", model, forward=forward).forecast() == keeper.forecast()
     with pytest.warns(lk.LayerkeepWarning, match="forward="):
-        lk.Keeper.load(tmp_path / "state", model).forecast()
+        (loaded := lk.Keeper.load(tmp_path / "state", model)).forecast()
+    with pytest.raises(lk.LayerkeepError, match="forward="), loaded.attach(sgd := OPTIMIZERS["sgd"](model)):
+        train(model, sgd, NEW, 1)
 
 
 @both_forms
@@ -147,3 +150,20 @@ def test_a_budget_needs_attach_and_an_optimizer_with_a_known_step():
     with pytest.raises(lk.LayerkeepError, match="not RMSprop"):
         keeper.budget = 0.1
     assert (keeper.strength, keeper.budget) == (1, None)
+
+
+@pytest.mark.filterwarnings("ignore::layerkeep.LayerkeepWarning")
+@pytest.mark.parametrize("change", ["frozen", "pruned"])
+def test_a_budget_refuses_drift_that_it_cannot_see(change):
+    model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 3))
+    inputs, labels = torch.randn(32, 4), torch.randint(3, (32,))
+    keeper = lk.Keeper(model, budget=0.05)
+    keeper.consolidate([(inputs, labels)])
+    if change == "frozen":
+        model[0].weight.mul_(3)
+    else:
+        prune.l1_unstructured(model[2], "weight", 0.9)
+    optimizer = torch.optim.SGD(model[2].parameters(), lr=0.01)
+    with pytest.raises(lk.LayerkeepError, match="budget cannot be kept"), keeper.attach(optimizer):
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
