@@ -31,8 +31,7 @@ def require_empty(folder: Path) -> None:
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder, whose content becomes that of `folder` once the block ends without an error."""
-    remedy = "Check the free space and the permissions there."
-    with explained_error(f"Could not write the model to {folder}", remedy):
+    with explained_write(folder):
         require_empty(folder)
         _remove_leftovers(folder)
         # A folder that exists may be a mount point or the working folder, so it is filled, not replaced.
@@ -51,6 +50,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
             if exists:
                 _remove_leftovers(folder)
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def explained_write(folder: Path) -> contextlib.AbstractContextManager[None]:
+    remedy = "Check the free space and the permissions there."
+    return explained_error(f"Could not write the model to {folder}", remedy)
 
 
 def share_weights(folder: Path) -> None:

@@ -119,7 +119,7 @@ def _built_in(name: str, examples: Examples) -> ModelWithData:
     channels, height, width = (1, 1, 1, *shape)[-3:]
     model = BUILT_IN[name]((channels, height, width), [_head_size(examples)])
     inputs = _stacked(lambda index: prepare(index).float().reshape(channels, height, width))
-    return ModelWithData(model, examples.count, inputs, _require_labels(examples))
+    return ModelWithData(model, examples.count, inputs, examples.required_labels())
 
 
 def _from_function(source: str, examples: Examples, untrained: bool) -> ModelWithData:
@@ -203,7 +203,7 @@ def _from_timm(name: str, examples: Examples, untrained: bool, weights: Path | N
     if outputs:
         labels = _labels_for(examples, outputs, names, untrained, weights, name.startswith("hf-hub:"))
     if labels is None:
-        labels = _require_labels(examples)
+        labels = examples.required_labels()
         model.reset_classifier(_head_size(examples))
         _warn_of_new_head()
     return ModelWithData(model, examples.count, timm_inputs(model, examples), labels)
@@ -229,7 +229,7 @@ def _from_transformers(
         labels = _labels_for(examples, config.num_labels, names, untrained, weights) if has_head else None
         if labels is None:
             is_replaced, has_head = has_head, False
-            config.num_labels, labels = _head_size(examples), _require_labels(examples)
+            config.num_labels, labels = _head_size(examples), examples.required_labels()
     if not (untrained or weights):
         may_differ = is_replaced or (bool(names) and not has_head)
         model = loading.load_transformers(auto, source, config, ignore_mismatched_sizes=may_differ)
@@ -262,16 +262,8 @@ def _stacked(prepare: Callable[[int], Tensor]) -> Callable[[list[int]], Tensor]:
     return lambda indices: torch.stack([prepare(index) for index in indices])
 
 
-def _require_labels(examples: Examples) -> Tensor:
-    if examples.labels is None:
-        raise LayerkeepError(
-            "The data has no labels, and this model needs them. Name them with --label-column."
-        )
-    return examples.labels
-
-
 def _head_size(examples: Examples) -> int:
-    return examples.classes or _require_labels(examples)[0].numel()
+    return examples.classes or examples.required_labels()[0].numel()
 
 
 def _labels_for(
@@ -283,8 +275,9 @@ def _labels_for(
     is_published: bool = False,
 ) -> Tensor | None:
     """None where the model needs a new head. An untrained one suits any labels."""
-    labels = _require_labels(examples)
-    found = labels if untrained else labels_for_head(examples, outputs, names, is_published)
+    found = (
+        examples.required_labels() if untrained else labels_for_head(examples, outputs, names, is_published)
+    )
     if found is None and weights:  # they bring their own head
         raise unmatched(examples, outputs)
     return found

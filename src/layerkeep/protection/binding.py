@@ -127,10 +127,10 @@ class Binding:
         self._checked = memory, trainable, names
         return names
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self._warned:
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
             warnings.warn(message, LayerkeepWarning, stacklevel=4)
-            self._warned.add(topic or message)
+            self._warned.add(message)
 
     def _under_old_names(
         self, parameters: dict[str, nn.Parameter], missing: list[str], protected: Collection[str]

@@ -49,11 +49,9 @@ def read_examples(
     data_dir: Path | None = None,
     input_column: str | Sequence[str] | None = None,
     label_column: str | None = None,
-    label_separator: str | None = None,
 ) -> Examples:
     """Of a source that has several splits, the training one."""
-    columns = Columns(input_column, label_column, label_separator=label_separator)
-    return read_training_split(source, columns, data_dir)
+    return read_training_split(source, Columns(input_column, label_column), data_dir)
 
 
 def read_training_split(source: str, columns: Columns, data_dir: Path | None = None) -> Examples:

@@ -7,7 +7,6 @@ they change their modules.
 import dataclasses
 import json
 import shutil
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from layerkeep.apps.classifier.network.named import NamedClassifier
 from layerkeep.data.encoders import ImageEncoder, TextEncoder
 from layerkeep.models import loading
 from layerkeep.models.features import as_network, cut_final_layer, final_layer_name, network_type
-from layerkeep.models.new_folder import share_weights
+from layerkeep.models.new_folder import explained_write, share_weights
 from layerkeep.models.preprocessing import text_encoder, timm_data_config
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
@@ -65,11 +64,6 @@ def load_classifier(folder: Path) -> NamedClassifier:
 
 def stored_classes(folder: Path) -> list[str]:
     return list(json.loads((folder / DESCRIPTION).read_text(encoding="utf-8"))["classes"])
-
-
-def explained_write(folder: Path) -> AbstractContextManager[None]:
-    remedy = "Check the free space and the permissions there."
-    return loading.explained_error(f"Could not write the model to {folder}", remedy)
 
 
 def save_head(model: NamedClassifier, folder: Path) -> None:
