@@ -199,8 +199,8 @@ def _from_timm(name: str, examples: Examples, untrained: bool, weights: Path | N
     model = loading.load_timm(name, pretrained=not (untrained or weights))
     # The configuration's names are those of its own weights, and may not be those of other ones.
     names = () if weights else listed_names(model.pretrained_cfg.get("label_names") or ())
-    labels, outputs = None, model.num_classes
-    if outputs:
+    labels: Tensor | None = None
+    if outputs := model.num_classes:
         labels = _labels_for(examples, outputs, names, untrained, weights, name.startswith("hf-hub:"))
     if labels is None:
         labels = examples.required_labels()
@@ -222,7 +222,8 @@ def _from_transformers(
     kind = stored_kind(config)
     has_head = kind is not None and kind.auto_class(examples.kind) is not None
     names = class_names(SimpleNamespace(config=config)) or []
-    labels, is_replaced = None, False
+    labels: Tensor | None = None
+    is_replaced = False
     if kind and kind.reads_rows:
         auto = getattr(library("transformers", "hf"), kind.auto_class(examples.kind) or "")
     else:

@@ -152,7 +152,6 @@ def test_a_budget_needs_attach_and_an_optimizer_with_a_known_step():
     assert (keeper.strength, keeper.budget) == (1, None)
 
 
-@pytest.mark.filterwarnings("ignore::layerkeep.LayerkeepWarning")
 @pytest.mark.parametrize("change", ["frozen", "pruned"])
 def test_a_budget_refuses_drift_that_it_cannot_see(change):
     model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 3))
@@ -164,6 +163,7 @@ def test_a_budget_refuses_drift_that_it_cannot_see(change):
     else:
         prune.l1_unstructured(model[2], "weight", 0.9)
     optimizer = torch.optim.SGD(model[2].parameters(), lr=0.01)
-    with pytest.raises(lk.LayerkeepError, match="budget cannot be kept"), keeper.attach(optimizer):
-        F.cross_entropy(model(inputs), labels).backward()
-        optimizer.step()
+    with pytest.warns(lk.LayerkeepWarning, match=change):
+        handle = keeper.attach(optimizer)
+    with pytest.raises(lk.LayerkeepError, match="budget cannot be kept"), handle:
+        train(model, optimizer, [(inputs, labels)], 1)
