@@ -167,6 +167,7 @@ def test_a_model_folder_is_profiled_with_labels_matched_by_name(profile, kind):
         ("mlp nowhere", "no file or folder 'nowhere'"),
         ("mlp net.py", "Found no data"),
         ("mlp texts.csv", "no tokenizer"),
+        ("net.py:build dogs.csv", "Cannot tell which of the model's 2 outputs"),
         ("mlp several.jsonl", "has several values"),
         ("mlp broken.parquet", "Could not read broken.parquet"),
         ("mlp pickled.npz", "Could not read pickled.npz"),
@@ -181,6 +182,7 @@ def test_a_model_folder_is_profiled_with_labels_matched_by_name(profile, kind):
 )
 def test_a_mistake_exits_with_its_cause(layerkeep, profile, arguments, message):
     Path("broken.parquet").write_text("not a table")
+    Path("dogs.csv").write_text("path,label\nfolder/dog/1.png,dog\nfolder/dog/2.png,dog\n")
     Path("several.jsonl").write_text('{"image": "folder/cat/0.png", "label": ["cat", "pet"]}')
     np.savez("pickled.npz", x=np.array([{}], dtype=object), y=[0])
     finished = layerkeep("profile", *arguments.split(), "--json")

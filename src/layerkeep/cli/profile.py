@@ -78,9 +78,16 @@ def profile(
 ) -> None:
     """Measure how fragile each layer of a model is, and advise on a schedule."""
     from layerkeep.data.readers.sources import read_examples
-    from layerkeep.models.sources import ModelWithData, open_model
+    from layerkeep.models.sources import ModelWithData, open_model, with_matched_classes
     from layerkeep.profiling.folder import ProfileFolder
     from layerkeep.system.devices import choose_device
+
+    def load(source: str, weights: Path | None = None, untrained: bool = False) -> ModelWithData:
+        opened = open_model(
+            source, examples, weights=weights, untrained=untrained, max_length=max_length, seed=seed
+        )
+        is_unmatched = ".py:" in source and examples.class_names and not untrained
+        return with_matched_classes(opened, examples) if is_unmatched else opened
 
     def open_other(other: str) -> ModelWithData:
         if other == "untrained":
@@ -107,7 +114,6 @@ def profile(
     results: dict[str, lk.Comparison | lk.UpdateAnalysis] = {}
     with only_results_on_stdout():
         examples = read_examples(data, data_dir, input_column, label_column)
-        load = partial(open_model, examples=examples, max_length=max_length, seed=seed)
         opened = load(model, weights=weights, untrained=untrained)
         if examples.several_labels and opened.labels is not None:
             raise LayerkeepError(examples.label_problem)

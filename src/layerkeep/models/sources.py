@@ -7,7 +7,7 @@ Transformers model on the Hub or in a folder. Each kind has one function here, w
 import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +27,7 @@ from layerkeep.calling.batches import join
 from layerkeep.calling.layout_advice import explained_misfit
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.precision import full_precision
+from layerkeep.calling.prediction import output_tensor
 from layerkeep.data.examples import Examples
 from layerkeep.kinds import objective_of, stored_kind
 from layerkeep.kinds.classifier import class_names
@@ -146,6 +147,14 @@ def _from_function(source: str, examples: Examples, untrained: bool) -> ModelWit
                 reset()
     prepare = (lambda index: transform(examples.read(index))) if transform else _plain_inputs(examples, None)
     return ModelWithData(model, examples.count, _stacked(prepare), examples.labels)
+
+
+def with_matched_classes(opened: ModelWithData, examples: Examples) -> ModelWithData:
+    """For a function's model, whose number of outputs shows only when it runs."""
+    outputs = output_tensor(opened.check_fit())
+    if outputs.ndim != 2:
+        return opened
+    return replace(opened, labels=labels_for_head(examples, outputs.shape[1], (), is_published=False))
 
 
 def _plain_inputs(examples: Examples, size: tuple[int, int] | None) -> Callable[[int], Tensor]:
