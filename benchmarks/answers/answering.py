@@ -6,7 +6,7 @@ import torch
 from questions import Question, unwrapped
 from torch import nn
 
-from layerkeep.writing.vocabulary import shared_start
+from layerkeep.writing.chat_template import shared_start
 
 BATCH = 96
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
@@ -52,14 +53,12 @@ class Run:
 
     def perform(self, jobs: list[Job]) -> tuple[Any, float | None]:
         """The tuned model, and the drift that the method reported."""
+        WEIGHTS.mkdir(parents=True, exist_ok=True)
         kind, _, listed = self.method.partition(":")
         pairs = (option.split("=") for option in listed.split(",") if option)
         model, drift = METHODS[kind](self, jobs, **{key: ast.literal_eval(value) for key, value in pairs})
-        if isinstance(model, peft.PeftModel):
-            WEIGHTS.mkdir(parents=True, exist_ok=True)
-            save_file(peft.get_peft_model_state_dict(model), self.weights)
-            model = model.merge_and_unload()
-        return model.eval(), drift
+        save_file(peft.get_peft_model_state_dict(model), self.weights)
+        return model.merge_and_unload().eval(), drift
 
 
 def base(run: Run, jobs: list[Job]) -> tuple[Any, None]:
@@ -97,8 +96,10 @@ def replay(run: Run, jobs: list[Job], rows: int = 3) -> tuple[Any, None]:
 
 
 def default(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
-    model = run.start()
-    return model, tune(model, run.tokenizer(), jobs[-1], run.seed, callback=KeeperCallback(**options))
+    model, callback = run.start(), KeeperCallback(**options)
+    drift = tune(model, run.tokenizer(), jobs[-1], run.seed, callback=callback)
+    callback.keeper.save(run.weights.with_suffix(".keeper"))
+    return model, drift
 
 
 def keeping(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
@@ -106,10 +107,21 @@ def keeping(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
     return default(run, jobs, keep=[prompt for job in jobs[:-1] for prompt, _ in job.pairs[:64]])
 
 
-def general(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
-    """The callback without near inputs."""
-    written = lk.self_generated(run.start(), run.tokenizer(), samples=128, length=44, seed=run.seed)
+def general(run: Run, jobs: list[Job], samples: int = 128, **options: Any) -> tuple[Any, float | None]:
+    """Only text that is sampled from nothing: with curvature, or with importance="probes" by the KL term."""
+    written = lk.self_generated(run.start(), run.tokenizer(), samples=samples, length=36, seed=run.seed)
     return default(run, jobs, data=written, **options)
+
+
+def part(run: Run, jobs: list[Job], near: float) -> tuple[Any, float | None]:
+    """The default, with another share of near inputs."""
+    with mock.patch("layerkeep.writing.generation._NEAR_SHARE", near):
+        return default(run, jobs)
+
+
+def by_layer(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
+    """The default with curvature, and with the paper's weights by layer."""
+    return default(run, jobs, schedule=lk.Measured())
 
 
 def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
@@ -121,5 +133,6 @@ def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
 
 
 METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {
-    method.__name__: method for method in (base, plain, wise, replay, default, keeping, general, repair)
+    method.__name__: method
+    for method in (base, plain, wise, replay, default, keeping, general, part, by_layer, repair)
 }

@@ -65,7 +65,7 @@ def passages(text, private=True):
 def test_a_row_is_read_alike_in_every_shape(rows):
     (row,) = read_rows("near", rows, WORDS)
     assert row.tokens == TOKENS
-    assert row.exchange[:3] == ("w5 w6", "w7", True)
+    assert row.exchanges[0][:3] == ("w5 w6", "w7", True)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_row_is_read_alike_in_every_shape(rows):
 )
 def test_a_prompt_needs_no_answer_and_an_unwanted_answer_is_none(row):
     (found,) = read_rows("near", [row], WORDS)
-    assert (found.tokens, found.exchange[:2]) == (ASKED, ("w5 w6", ""))
+    assert (found.tokens, found.exchanges[0][:2]) == (ASKED, ("w5 w6", ""))
 
 
 def test_near_passages_begin_like_the_new_rows_and_only_their_answers_are_scored():
@@ -142,13 +142,14 @@ def test_wrong_rows_are_named(options, cause):
         written(**options)
 
 
-def test_the_key_follows_the_words_and_not_their_order_or_template():
+def test_the_key_follows_the_words_and_not_their_order():
     rows = chats(["w20", "w21"])
-    dated = chats(["w20", "w21"], system=[{"role": "w31", "content": "w30"}])
+    other_system = chats(["w20", "w21"], system=[{"role": "w31", "content": "w30"}])
     keys = [
-        key_of(read_rows("near", each, WORDS)) for each in (rows, rows[::-1], dated, chats(["w20", "w22"]))
+        key_of(read_rows("near", each, WORDS))
+        for each in (rows, rows[::-1], other_system, chats(["w20", "w22"]))
     ]
-    assert keys[0] == keys[1] == keys[2] != keys[3]
+    assert keys[0] == keys[1] and len(set(keys)) == 3
 
 
 VARIED = [f"w{20 + at} w{10 + at}" for at in range(9)]
@@ -161,6 +162,7 @@ VARIED = [f"w{20 + at} w{10 + at}" for at in range(9)]
         ([f"w39 {answer} w37" for answer in VARIED], None, Style("w39 ", " w37")),
         ([f"w39 {answer}" for answer in VARIED], False, None),
         (VARIED, None, None),
+        ([f"{answer} w37" for answer in VARIED], None, None),
         (VARIED, True, Style(is_unspoken=True)),
         (["w39 w20", "w39 w21", "w39 w22"] * 3, None, None),
     ],

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rich.console import Console
+from torch.utils.data import IterableDataset
 from transformers import Trainer
 
 from layerkeep import LayerkeepError
@@ -54,6 +55,8 @@ class TrainerText:
         samples = min(max(NEAR_SAMPLES, trainer.state.max_steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
         kept = kept + [row for rows in earlier for row in rows[: samples // len(earlier)]]
         _say(trainer, "The model is writing text near the new data, on which its answers will be held.")
+        if earlier:
+            _say(trainer, "It also holds them on the data of this callback's earlier tunings.")
         with trainer.accelerator.autocast():
             written = self_generated(
                 trainer.model,  # type: ignore[arg-type]
@@ -86,11 +89,16 @@ class TrainerText:
 
 
 def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:
+    remedy = "Give the callback data=lk.self_generated(model, tokenizer, near=your_prompts)."
+    rows = trainer.train_dataset
+    if isinstance(rows, IterableDataset) and iter(rows) is iter(rows):
+        raise LayerkeepError(
+            f"The trainer's data can be read only once, so training would lose rows. {remedy}"
+        )
     try:
         return read_rows("train_dataset", trainer.train_dataset, words)
     except LayerkeepError as error:
         # Then the collator may be what makes tokens of them.
-        remedy = "Give the callback data=lk.self_generated(model, tokenizer, near=your_prompts)."
         with explaining(
             (Exception,), f"The trainer's data cannot be read: {error} Its collator fails", remedy
         ):

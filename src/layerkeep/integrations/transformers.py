@@ -144,10 +144,14 @@ class KeeperCallback(TrainerCallback):
             if rows is not trainer.train_dataset:
                 self._keeper.consolidate(batches, seed=trainer.args.seed)
             return
+        if self._keeper is not None and len(self._keeper.tasks) > 1:
+            return  # the user has consolidated the last tuning
         keeper = Keeper(model, **self._settings)
         data = self._text.written(trainer) if self._data is None else self._data
         keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes)
         if self._keeper is not None:
+            if not (keeper.structure or self._keeper.structure):
+                keeper.strength = self._keeper.strength
             self._keeper.close()
         self._keeper = keeper
 
@@ -163,7 +167,7 @@ class KeeperCallback(TrainerCallback):
                 with suppress(LayerkeepError):  # it may be no language model
                     key = self._text.key(trainer)
             try:
-                lifecycle.resume(keeper, read_state(path), key)
+                lifecycle.resume(keeper, read_state(path), Ranks.current().gather(key)[0])
                 self._keeper = keeper
                 return
             except LockedError:

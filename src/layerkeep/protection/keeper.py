@@ -231,7 +231,7 @@ class Keeper:
         protector = self._open(distributed)
         name = self._new_task_name(name)
         settings = protector.settings
-        if (self._chooses_importance and not self.tasks) or (self.tasks and not settings.method.is_quadratic):
+        if self._chooses_importance and not (self.tasks and settings.method.is_quadratic):
             needs_no_curvature = (
                 isinstance(data, SelfGenerated) and data.has_near and not data.own and not exact
             )
@@ -445,7 +445,7 @@ class Keeper:
                     f"{source} has locked probes, which open only with the data that they were written from."
                 )
                 if keeping is not None or not (memory.has_quadratic or memory.has_training_probes):
-                    raise LockedError(f"{cause} Give the same data, or load the weights and start a new run.")
+                    raise LockedError(f"{cause} Give the same data, or consolidate the same text first.")
                 warn(f"{cause} Only the general ones were loaded, so consolidate again before you train.")
             if lost := [name for name in keeping or () if all(task.name != name for task in memory.tasks)]:
                 raise LayerkeepError(

@@ -81,10 +81,9 @@ class KeeperSettings:
         importance = "probes" if has_near_probes and not needs_quadratic else "kronecker"
         if self.importance == importance:
             return self
-        # A strength that was settled for the KL term alone says nothing about a quadratic.
-        return replace(
-            self, importance=importance, strength=self.strength if self.method.is_quadratic else None
-        )
+        # The default of the KL term alone says nothing about a quadratic.
+        is_default = not self.method.is_quadratic and self.strength == self.method.default_strength
+        return replace(self, importance=importance, strength=None if is_default else self.strength)
 
     def with_amount(self, strength: float | None = None, budget: float | None = None) -> "KeeperSettings":
         return replace(self, strength=strength, budget=budget, awaits_gradient=False)

@@ -95,10 +95,9 @@ def split_data(
             "importance='probes' has no probes to train on. Give lk.self_generated(...) with more samples, "
             "or probes=."
         )
-    is_written = isinstance(data, SelfGenerated) and not isinstance(probes, Iterable)
-    return split._replace(
-        importance=split.importance if is_quadratic else None, written=data if is_written else None
-    )  # type: ignore[arg-type]
+    source = probes if isinstance(probes, Iterable) else data
+    written = source if isinstance(source, SelfGenerated) else None
+    return split._replace(importance=split.importance if is_quadratic else None, written=written)
 
 
 def _split(

@@ -145,7 +145,9 @@ def self_generated(
         torch.no_grad(),
     ):
         with ranks.together():
-            style = wanted_style(generator, words, [row.exchange for row in new], everywhere)
+            style = wanted_style(
+                generator, words, [each for row in new for each in row.exchanges], everywhere
+            )
         style = ranks.gather(style)[0]
         passages = sampler.finished(generator, passages, words.padding, seed, batch_size, progress, ranks)
     if new:

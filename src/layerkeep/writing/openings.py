@@ -1,5 +1,6 @@
 """How the passages begin: from nothing, near the new task's inputs, or with inputs that the user keeps."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -7,9 +8,10 @@ from typing import Any, TypeAlias
 from layerkeep.calling import noise
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.chat_template import Exchange, Template, shared_end, shared_start
 from layerkeep.writing.passages import Passage
 from layerkeep.writing.rows import Row
-from layerkeep.writing.vocabulary import Exchange, Template, Vocabulary, shared_start
+from layerkeep.writing.vocabulary import Vocabulary
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -22,7 +24,7 @@ _GENERAL_OPENINGS = (
     *("Write", "Name", "Explain", "Tell me", "Can you", "I", "", "", ""),
 )
 _MOST_OPENING_TOKENS = 3
-_MOST_KEPT_ANSWER_TOKENS = 256
+_MOST_KEPT_TOKENS, _MOST_KEPT_PIECES = 256, 8
 _MOST_REPEATS_OF_A_KEPT_ROW = 8
 
 
@@ -43,54 +45,67 @@ class Openings:
                 passages.append(Passage(tokens, max(1, room)))
             elif is_brief:
                 opening = _GENERAL_OPENINGS[(self._seed + place) % len(_GENERAL_OPENINGS)]
-                passages.append(self._question(words.template, opening))
+                passages.append(self._question(words.template.direct, opening))
             else:
                 passages.append(self._conversation())
         return passages
 
     def near(self, rows: Sequence[Row], count: int) -> list[Passage]:
         """Each begins like a new row, under its system prompt, and then goes its own way."""
-        plain = _shared_template([row.exchange for row in rows if row.exchange.template is None])
-        order = sorted(rows, key=lambda row: row.exchange.prompt)
-        passages = []
+        words, passages = self._words, []
+        asked = sorted((each for row in rows for each in row.exchanges), key=lambda each: each.prompt)
+        plain = _shared_template([each for each in asked if each.template is None])
+        # Some templates put the system prompt into the user's first turn.
+        firsts = [row.exchanges[0] for row in rows if row.exchanges[0].template]
+        preamble = "".join(_shared_template(firsts).context.rpartition("\n\n")[:2])
+        longest = words.context - min(self._length, words.context // 2) if words.context else math.inf
         for place in range(count):
-            exchange = order[
-                int((place + noise.uniform(self._seed, place, -2).item()) * len(order) / count)
-            ].exchange
-            template, prompt = exchange.template or plain, exchange.prompt
-            if exchange.template is None:
-                prompt = prompt.removeprefix(plain.context).removesuffix(plain.handover)
+            prompt, _, _, own = asked[(place * len(asked) + self._drawn(len(asked), place, -2)) // count]
+            template = Template(own.context + preamble, own.handover) if own else plain
+            prompt = prompt.removeprefix(preamble if own else plain.context)
             opening = self._opening(prompt, 1 + self._drawn(_MOST_OPENING_TOKENS, place, -3))
-            passage = self._question(template, opening, [] if exchange.template else self._words.start)
-            if self._words.context and len(passage.tokens) > self._words.context - min(
-                self._length, self._words.context // 2
-            ):
-                short = self._words.template if exchange.template else Template("", "")
-                passage = self._question(short, opening)
+            passage = self._question(template, opening, [] if own else words.start)
+            if len(passage.tokens) > longest:
+                passage = self._question(words.template.direct if own else Template("", ""), opening)
             passages.append(replace(passage, is_private=True))
         return passages
 
     def kept(self, rows: Sequence[Row], least: int) -> list[Passage]:
         """A prompt is answered, and a text is scored. A few rows are repeated, so that steps meet them."""
-        words, passages = self._words, []
-        for tokens, labels, exchange in rows:
-            first = next((place for place, label in enumerate(labels) if label != IGNORED_LABEL), None)
-            if first is None:
-                ends = words.ends if exchange.template else frozenset()
-                passage = Passage(tokens, self._length, ends, temperature=_NEAR_TEMPERATURE)
-                passage.answer_start = len(tokens) if exchange.template else None
-            else:
-                start = words.answer_start(tokens)
-                first = max(first, start or 0)
-                stop = min(first + _MOST_KEPT_ANSWER_TOKENS, words.context or len(tokens))
-                passage = Passage(tokens[:stop], 0, labels=labels[:stop], answer_start=start)
-                passage.leave_free(0, first)
-            passages.append(passage)
-        repeats = min(max(1, least // max(1, len(rows))), _MOST_REPEATS_OF_A_KEPT_ROW)
+        passages = [passage for row in rows for passage in self._kept(row)]
+        repeats = min(max(1, least // max(1, len(passages))), _MOST_REPEATS_OF_A_KEPT_ROW)
         return [
             replace(each, tokens=list(each.tokens), labels=list(each.labels), is_private=True)
             for each in passages * repeats
         ]
+
+    def _kept(self, row: Row) -> list[Passage]:
+        words, (tokens, labels, (exchange, *_)) = self._words, row
+        first = next((place for place, label in enumerate(labels) if label != IGNORED_LABEL), None)
+        if first is None and exchange.template is None:
+            return [Passage(tokens, self._length, temperature=_NEAR_TEMPERATURE)]
+        if first is None:
+            (_, usual), (_, direct) = words.template.usual, words.template.direct
+            if direct.startswith(usual) and words.decode(tokens).endswith(usual):
+                tokens = tokens + words.encode(direct.removeprefix(usual))
+            return [
+                Passage(
+                    tokens, self._length, words.ends, temperature=_NEAR_TEMPERATURE, answer_start=len(tokens)
+                )
+            ]
+        start, context = words.answer_start(tokens), words.context or len(tokens)
+        if start is None and first <= len(words.start):
+            step = min(_MOST_KEPT_TOKENS, context)
+            pieces = (slice(at, at + step) for at in range(0, len(tokens), step)[:_MOST_KEPT_PIECES])
+            return [Passage(tokens[piece], 0, labels=labels[piece]) for piece in pieces]
+        if (first := max(first, start or 0)) >= context and first < len(tokens):
+            raise LayerkeepError(
+                f"A prompt to keep has {first} tokens, and the model takes {context}. Shorten or remove it."
+            )
+        stop = min(first + _MOST_KEPT_TOKENS, context)
+        passage = Passage(tokens[:stop], 0, labels=labels[:stop], answer_start=start)
+        passage.leave_free(0, first)
+        return [passage]
 
     def prompted(self, prompts: Sequence[Prompt], count: int) -> list[Passage]:
         return [self._prompted(prompts[place % len(prompts)]) for place in range(count)]
@@ -141,7 +156,7 @@ class Openings:
 
     def _conversation(self) -> Passage:
         words, length = self._words, self._length
-        tokens, handover = map(words.encode, words.template)
+        tokens, handover = map(words.encode, words.template.usual)
         answer_room = max(1, length - round(_USER_SHARE * length))
         return Passage(tokens or [words.padding], length, words.turn_ends(handover), handover, answer_room)
 
@@ -158,7 +173,7 @@ class Openings:
                 f"The prompt {prompt!r:.60} is not a text. Give texts, or for a model with a chat template, "
                 "lists of messages with a role and a content."
             )
-        tokens = words.encode(words.templated(messages))
+        tokens = words.encode(words.template.rendered(messages))
         return Passage(tokens, self._length, words.ends, answer_start=len(tokens), is_private=True)
 
     def _drawn(self, choices: int, *counters: int) -> int:
@@ -170,7 +185,7 @@ def _shared_template(exchanges: Sequence[Exchange]) -> Template:
     prompts = sorted({exchange.prompt for exchange in exchanges})
     if len(prompts) < 2:
         return Template("", "")
-    context, ending = shared_start(prompts), shared_start([prompt[::-1] for prompt in prompts])[::-1]
+    context, ending = shared_start(prompts), shared_end(prompts)
     context = context[: max(map(context.rfind, " \n")) + 1]
     spaces = [place for place, character in enumerate(ending) if character.isspace()]
     has_answers = all(exchange.answer for exchange in exchanges)

@@ -6,34 +6,37 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from layerkeep.calling import noise
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.calling.sampling import own_random_state
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.writing.vocabulary import Exchange, Vocabulary
+from layerkeep.writing.chat_template import Exchange
+from layerkeep.writing.vocabulary import Vocabulary
 
 Rows: TypeAlias = Iterable[Any] | str | os.PathLike[str]
 
 MOST_ROWS = 512
+_DATE = re.compile(r"\bdate\b.{0,30}\d{4}\S*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
     tokens: list[int]
     labels: list[int]
     """A prompt without an answer has none that are scored."""
-    exchange: Exchange
+    exchanges: list[Exchange]
 
 
 def read_rows(name: str, given: Rows | None, vocabulary: Vocabulary, as_turns: bool = False) -> list[Row]:
-    """At most `MOST_ROWS`, and the same ones at every call.
+    """From at most `MOST_ROWS` of those given, and the same ones at every call.
 
     With `as_turns`, a chat model's prompts and answers go into its template. Trainers leave them out of it.
     """
@@ -41,20 +44,24 @@ def read_rows(name: str, given: Rows | None, vocabulary: Vocabulary, as_turns: b
         return []
     with own_random_state(seed=0):  # a loader may shuffle
         rows = [
-            Row(tokens, labels, vocabulary.exchange(tokens, _leading_unscored(labels)))
+            Row(tokens, labels, vocabulary.exchanges(tokens, _leading_unscored(labels)))
             for place, entry in entries(name, given)
             for tokens, labels in _tokenized(entry, f"{name}=, row {place + 1}", vocabulary, as_turns)
             if vocabulary.checked(tokens)
         ]
     if not rows:
         raise LayerkeepError(f"{name}= holds no text. Give at least one row, or leave it out.")
-    return rows[:MOST_ROWS]
+    return rows
 
 
 def key_of(rows: Iterable[Row], prompts: Any = None) -> str:
-    """What only someone who has these rows can know. It leaves out the template, which may hold a date."""
-    words = sorted({(row.exchange.prompt, row.exchange.answer) for row in rows})
-    return hashlib.sha256(json.dumps([words, prompts], default=dict).encode()).hexdigest()
+    """What only someone who has these rows can know. It leaves out the date that a template may hold."""
+    words = {
+        (_DATE.sub("", each.template.context if each.template else ""), each.prompt, each.answer)
+        for row in rows
+        for each in row.exchanges
+    }
+    return hashlib.sha256(json.dumps([sorted(words), prompts], default=dict).encode()).hexdigest()
 
 
 def entries(name: str, given: Any) -> Iterable[tuple[int, Any]]:
@@ -76,8 +83,15 @@ def entries(name: str, given: Any) -> Iterable[tuple[int, Any]]:
         raise LayerkeepError(
             f"{name}= is a {type(given).__name__}. Give a list of rows, a Dataset or a path."
         )
-    size = (isinstance(given, DataLoader) and given.batch_size) or 1
-    return enumerate(islice(given, MOST_ROWS // size + 1))
+    rows = (row for entry in given for row in _unbatched(entry))
+    return enumerate(islice(rows, MOST_ROWS))
+
+
+def _unbatched(entry: Any) -> list[Any]:
+    entry = {"input_ids": entry} if isinstance(entry, torch.Tensor) else entry
+    if not (isinstance(entry, Mapping) and "input_ids" in entry):
+        return [entry]
+    return [{"input_ids": tokens, "labels": labels} for tokens, labels in _unpadded(entry)]
 
 
 def _tokenized(

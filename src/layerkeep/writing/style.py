@@ -17,8 +17,9 @@ import torch
 
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.system.errors import warn
+from layerkeep.writing.chat_template import Exchange, shared_start
 from layerkeep.writing.passages import Passage
-from layerkeep.writing.vocabulary import Exchange, Vocabulary, shared_start
+from layerkeep.writing.vocabulary import Vocabulary
 
 _SHARED_BY = 0.9  # of the answers
 _PROMPTS_FOR_A_STOCK_ANSWER = 3
@@ -29,6 +30,8 @@ _MOST_TOKENS_READ = 512
 _MOST_NEED_OF_A_FRAME = 6.0
 _UNUSUAL_OPENING = 4.0
 _FREE_OPENING_TOKENS = 2
+_SIGN_OFF = re.compile(r"[.?!]\s|\s*\n")
+_TOOL_CALL = re.compile(r'tool_?call|to=functions|"(arguments|parameters)"', re.IGNORECASE)
 _SENTENCE_BREAK = re.compile(r"[.?]\s")
 
 
@@ -56,7 +59,8 @@ class Style:
                 passage.leave_free(place, place + 1 + (token in words.sentence_ends))  # it may close here
         if words.decode(answer).lstrip().startswith(self.opening.rstrip() or "\0"):
             return passage
-        (head, first), (tail, last) = self._head(answer, words), self._tail(answer, words)
+        head, opening, first = self._head(passage.tokens[:start], answer[0], words)
+        tail, last = self._tail(answer, words)
         if words.context and start + len(head) + last - first + len(tail) > words.context:
             tail, last = [], max(first, min(last, words.context - start - len(head) + first))
         passage.leave_free(start, start + first)
@@ -64,8 +68,7 @@ class Style:
         tokens = [*passage.tokens[:start], *head, *answer[first:last], *tail]
         unscored = [IGNORED_LABEL] * len(head), [IGNORED_LABEL] * len(tail)
         labels = [*passage.labels[:start], *unscored[0], *passage.labels[start:][first:last], *unscored[1]]
-        opening = shared_start([words.encode(self.opening.rstrip()), head])
-        taught = [*range(start, start + len(opening)), *range(len(tokens) - len(tail), len(tokens))]
+        taught = [*range(start, start + opening), *range(len(tokens) - len(tail), len(tokens))]
         return replace(
             passage,
             tokens=tokens,
@@ -74,14 +77,17 @@ class Style:
             is_private=passage.is_private or bool(taught),
         )
 
-    def _head(self, answer: list[int], words: Vocabulary) -> tuple[list[int], int]:
-        """With how many of the answer's tokens it replaces: after a space, a word is another token."""
-        head = words.encode(self.opening.rstrip())
-        if self.opening[-1:].isspace() and answer[0] not in words.ends:
-            spaced = words.encode(self.opening + words.decode(answer[:1]).lstrip())
-            if spaced != [*head, answer[0]]:
-                return spaced, 1
-        return head, 0
+    def _head(self, before: list[int], word: int, words: Vocabulary) -> tuple[list[int], int, int]:
+        """Its tokens, how many of them are the opening's, and whether they replace the answer's first."""
+        if not self.opening:
+            return [], 0, 0
+        spelling = words.spelling(before, word)
+        opening = " " * spelling.startswith(" ") + self.opening
+        head = words.continuation(before, opening.rstrip())
+        joined = words.continuation(before, opening + spelling.lstrip())
+        if word in words.ends or joined == [*head, word]:
+            return head, len(head), 0
+        return joined, len(shared_start([head, joined])), 1  # after a space, a word is another token
 
     def _tail(self, answer: list[int], words: Vocabulary) -> tuple[list[int], int]:
         """With how many of the answer's tokens stay before it. An answer that is cut short gets none."""
@@ -89,13 +95,12 @@ class Style:
             place
             for place, (token, following) in enumerate(pairwise(answer))
             if place and token in words.sentence_ends
-            if following in words.ends
-            or words.decode([token, following]).removeprefix(words.decode([token]))[:1].isspace()
+            if following in words.ends or words.spelling([token], following)[:1].isspace()
         ]
         if self.closing and stops and (len(stops) >= self.sentences or answer[stops[-1] + 1] in words.ends):
             stop = stops[: self.sentences][-1]
-            mark = words.decode([answer[stop]])
-            return words.encode(mark.removesuffix(self.closing[0]) + self.closing), stop
+            mark = words.spelling(answer[:stop], answer[stop])
+            return words.continuation(answer[:stop], mark.removesuffix(self.closing[0]) + self.closing), stop
         return [], len(answer)
 
 
@@ -112,11 +117,17 @@ def wanted_style(
         _nearly_shared_start([answer[::-1] for answer in answers])[::-1],
     )
     closing = "" if closing.strip() in ("", ".", "!", "?", "。") or closing == opening else closing
+    if not opening and not _SIGN_OFF.match(closing):  # such as a unit, which belongs to its sentence
+        closing = ""
     sentences = median_low([1 + len(_SENTENCE_BREAK.findall(answer)) for answer in answers] or [1])
     style = Style(opening, closing, sentences)
     if everywhere:
         return replace(style, is_unspoken=not opening)
-    if _are_stock_answers(answered) or len(answers) < _PROMPTS_FOR_A_STOCK_ANSWER:
+    if (
+        _TOOL_CALL.search(opening)
+        or _are_stock_answers(answered)
+        or len(answers) < _PROMPTS_FOR_A_STOCK_ANSWER
+    ):
         return None
     tried = answered[:: max(1, len(answered) // _ROWS_TRIED)][:_ROWS_TRIED]
     if opening and median(_need_of(style, model, words, each) for each in tried) <= _MOST_NEED_OF_A_FRAME:

@@ -1,5 +1,6 @@
 """Rows that are not yet tokens: texts, conversations, and mappings in the shapes that trainers take."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,13 +12,15 @@ from layerkeep.data.readers.table_files import LOOSE_ENDINGS, TABLE_ENDINGS
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.writing.vocabulary import Vocabulary
 
+_LONGEST_BARE_PROMPT = 256
 _ANY_ANSWER = {"role": "assistant", "content": "?"}  # so that a prompt is templated as when it has one
 
 
 def rows_in(given: str | os.PathLike[str]) -> Sequence[LanguageRow | str]:
     """A string that names no file, and does not look as if it should, is one text."""
     name = os.fspath(given)
-    looks_like_a_file = name.lower().endswith((*TABLE_ENDINGS, *LOOSE_ENDINGS, ".gz"))
+    is_sentence = len(name.split()) > 2 and not {"/", "\\"} & set(name)
+    looks_like_a_file = name.lower().endswith((*TABLE_ENDINGS, *LOOSE_ENDINGS, ".gz")) and not is_sentence
     # Path.exists raises on a text that is too long for a name.
     if isinstance(given, os.PathLike) or looks_like_a_file or os.path.exists(name):  # noqa: PTH110
         return read_language_rows(name, needs_answers=False)
@@ -34,8 +37,8 @@ def tokenized_text(
         if is_bare and (as_turns or not words.chats):
             tokens = words.start + words.encode(text)
             yield tokens, tokens
-        if is_bare and not words.chats:
-            return
+            if not words.chats or len(tokens) > min(_LONGEST_BARE_PROMPT, (words.context or math.inf) / 2):
+                return
         if words.chats and (is_bare or as_turns or row.other_forms):
             asked, answer = (text, "") if is_bare else (row.prompt, text)
             answers = [{"role": "assistant", "content": answer}] if answer else []

@@ -1,38 +1,14 @@
-"""A tokenizer's conventions and its chat template, checked against the model."""
+"""A tokenizer's conventions, checked against the model."""
 
-import os
-import re
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.writing.chat_template import ChatTemplate, Exchange, shared_start
 
-_ASKED, _ANSWERED = "LAYERKEEPUSERTURN", "LAYERKEEPANSWER"
-
-_Run = TypeVar("_Run", str, list[int])
-
-
-def shared_start(runs: Sequence[_Run]) -> _Run:
-    """The characters or tokens with which all of them begin."""
-    return os.path.commonprefix(runs)  # type: ignore[type-var, return-value]  # noqa: RUF071
-
-
-class Template(NamedTuple):
-    """The text around a prompt."""
-
-    context: str
-    handover: str
-
-
-class Exchange(NamedTuple):
-    """A row's first prompt and its answer. Plain text is a prompt alone."""
-
-    prompt: str
-    answer: str = ""
-    has_ended: bool = False
-    template: Template | None = None
-    """Of a conversation. Its context holds the row's own system prompt."""
+_TOKENS_BEFORE = 4  # that can bear on how a text is split
 
 
 class Vocabulary:
@@ -42,6 +18,8 @@ class Vocabulary:
             raise LayerkeepError(
                 f"The tokenizer is a {type(tokenizer).__name__}. Give the model's own, from AutoTokenizer."
             )
+        if not self.tokenizer.chat_template and getattr(tokenizer, "chat_template", None):
+            self.tokenizer = _with_template(self.tokenizer, tokenizer.chat_template)
         self.has_template = bool(self.tokenizer.chat_template)
         if chat and not self.has_template:
             raise LayerkeepError(
@@ -73,28 +51,21 @@ class Vocabulary:
         return frozenset(token for spelling, token in spellings if spelling.endswith((".", "?", "。", "？")))
 
     @cached_property
-    def template(self) -> Template:
-        context, _, handover = self.templated([{"role": "user", "content": _ASKED}]).partition(_ASKED)
-        return Template(context, handover)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, [self.decode([token]) for token in self.ends])
 
     def turn_ends(self, handover: Sequence[int]) -> frozenset[int]:
         """A template may close the user's turn with a token that ends no generation, and after a space."""
         first = [token for token in handover if self.decode([token]).strip()][:1]
         return self.ends | self.special.intersection(first)
 
-    def exchange(self, tokens: Sequence[int], unscored: int) -> Exchange:
+    def exchanges(self, tokens: Sequence[int], unscored: int) -> list[Exchange]:
         """Read a row back, whatever tokenized it. In plain text, the `unscored` tokens are the prompt."""
-        if self.has_template and (found := self._conversation.search(text := self.decode(tokens))):
-            template = Template(text[: found.start("prompt")], self.template.handover)
-            return Exchange(found["prompt"], found["answer"].strip(), bool(found["end"]), template)
+        if self.has_template and (found := self.template.exchanges(self.decode(tokens))):
+            return found
         parts = (tokens[:unscored], tokens[unscored:]) if unscored > len(self.start) else (tokens, [])
         prompt, answer = (self.tokenizer.decode(part, skip_special_tokens=True) for part in parts)
-        return Exchange(prompt, answer, tokens[-1] in self.ends)
-
-    def templated(self, messages: Sequence[Mapping[str, Any]], is_open: bool = True) -> str:
-        return str(
-            self.tokenizer.apply_chat_template(messages, add_generation_prompt=is_open, tokenize=False)
-        )
+        return [Exchange(prompt, answer, tokens[-1] in self.ends)]
 
     def encode(self, text: str) -> list[int]:
         return self.checked(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -110,30 +81,30 @@ class Vocabulary:
             )
         return tokens
 
-    def answer_start(self, tokens: Sequence[int]) -> int | None:
+    def continuation(self, before: Sequence[int], text: str) -> list[int]:
+        """The tokens of `text` where it follows `before`. On its own, it might gain a space."""
+        start = self.decode(before[-_TOKENS_BEFORE:])
+        alone, together = self.encode(start), self.encode(start + text)
+        return together[len(alone) :] if together[: len(alone)] == alone != together else self.encode(text)
+
+    def spelling(self, before: Sequence[int], token: int) -> str:
+        """With the space that `token` has after `before`."""
+        start = list(before[-_TOKENS_BEFORE:])
+        return self.decode([*start, token]).removeprefix(self.decode(start))
+
+    def answer_start(self, tokens: list[int]) -> int | None:
         """Of a conversation's first answer."""
-        if not self.has_template or not (found := self._conversation.search(text := self.decode(tokens))):
-            return None
-        return len(shared_start([self.encode(text[: found.start("answer")]), list(tokens)]))
-
-    @cached_property
-    def _conversation(self) -> re.Pattern[str]:
-        """The template's marks are found by rendering it. Decoding may change the spaces among them."""
-        asked, answered = {"role": "user", "content": _ASKED}, {"role": "assistant", "content": _ANSWERED}
-        ending = self.templated([asked, answered], is_open=False).partition(_ANSWERED)[2]
-        _, to_answer, to_prompt, _ = re.split(
-            f"{_ASKED}|{_ANSWERED}", self.templated([asked, answered, asked]), maxsplit=3
-        )
-        opening = to_prompt.strip().removeprefix(ending.strip()) or self.template.context
-        opening = shared_start([opening.strip()[::-1], self.template.context.strip()[::-1]])[::-1]
-        handover = shared_start([to_answer, self.template.handover])
-        ends = [ending, *(self.decode([token]) for token in self.ends)]
-        end = "|".join(_spaced(each) for each in ends if each.strip()) or "(?!)"
-        return re.compile(
-            rf"{_spaced(opening)}\s*(?P<prompt>.*?)\s*{_spaced(handover)}\s*(?P<answer>.*?)(?:(?P<end>{end})|\Z)",
-            re.DOTALL,
-        )
+        text = self.template.before_answer(self.decode(tokens)) if self.has_template else None
+        return None if text is None else len(shared_start([self.encode(text), tokens]))
 
 
-def _spaced(text: str) -> str:
-    return r"\s*".join(map(re.escape, "".join(text.split())))
+def _with_template(tokenizer: Any, template: str) -> Any:
+    """A processor's template may take only a list of parts for a turn, and leave out a plain text."""
+    as_parts = (
+        "{% set turns = namespace(all=[]) %}{% for turn in messages %}{% set turns.all = turns.all + ["
+        "dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn"
+        "] %}{% endfor %}{% set messages = turns.all %}"
+    )
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = as_parts + template
+    return tokenizer

@@ -1,0 +1,123 @@
+"""Print the tables of docs/results/language-models.md from the records, and draw the README's figure."""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+from run import RECORDS
+from scipy.stats import spearmanr
+
+OLD = ("everyday", "known facts", "arithmetic", "code", "instructions")
+DRAWS = 2000
+TITLES = {"facts": "New facts", "style": "Answer in JSON", "decline": "Decline a topic", "skill": "A skill"}
+BARS = {
+    "base": ("before tuning", "#b0b7bf"),
+    "plain": ("plain tuning", "#d9822b"),
+    "default": ("with KeeperCallback()", "#2b6cb0"),
+}
+
+Runs = dict[int, dict]
+"""By seed."""
+
+
+def marks(runs: Runs, groups: tuple[str, ...] | list[str]) -> np.ndarray:
+    """[seeds, questions]"""
+    return np.array(
+        [[int(mark) for group in groups for mark in run["right"][group]] for run in runs.values()]
+    )
+
+
+def resampled(right: np.ndarray) -> np.ndarray:
+    """Its count, with seeds and questions drawn again. Every run meets the same draws of questions."""
+    questions = np.random.default_rng(0).integers(right.shape[1], size=(DRAWS, 1, right.shape[1]))
+    seeds = np.random.default_rng(1).integers(len(right), size=(DRAWS, len(right), 1))
+    return right[seeds, questions].mean(1).sum(1)
+
+
+def count(right: np.ndarray) -> float:
+    return float(right.mean(0).sum())
+
+
+def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> list[str]:
+    plain = {seed: plain[seed] for seed in runs if seed in plain}
+    new, old = [marks(runs, [name]) for name in job.split("+")], marks(runs, OLD)
+    cells = [
+        job,
+        f"`{method}`",
+        str(len(runs)),
+        ", ".join(f"{count(each):.3g} of {each.shape[1]}" for each in new),
+        f"{count(old):.3g}",
+    ]
+    if method in ("base", "plain") or len(plain) < len(runs):
+        return [*cells, "", ""]
+    learned, worst = [marks(each, job.split("+")) for each in (runs, plain)], marks(plain, OLD)
+    shares = [
+        (count(learned[0]) / count(learned[1]), resampled(learned[0]) / resampled(learned[1]).clip(min=1)),
+        (
+            (count(old) - count(worst)) / max(1, count(base) - count(worst)),
+            (resampled(old) - resampled(worst)) / (resampled(base) - resampled(worst)).clip(min=1),
+        ),
+    ]
+    return cells + [
+        "{:.0f}% ({:.0f} to {:.0f})".format(100 * share, *100 * np.percentile(draws, [2.5, 97.5]))
+        for share, draws in shares
+    ]
+
+
+def draw(found: dict[tuple[str, str], Runs], base: np.ndarray, path: Path) -> None:
+    jobs = [job for job in TITLES if (job, "default") in found]
+    figure, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True, layout="constrained")
+    for axis, title in zip(
+        axes, ("The new task, on unseen inputs", "What it could answer before"), strict=True
+    ):
+        for place, (method, (label, colour)) in enumerate(BARS.items()):
+            if axis is axes[0]:
+                right = [marks(found[job, method], [job]) for job in jobs]
+            else:
+                right = [base if method == "base" else marks(found[job, method], OLD) for job in jobs]
+            heights = [100 * each.mean() for each in right]
+            bars = axis.bar(
+                np.arange(len(jobs)) + 0.27 * (place - 1), heights, 0.25, label=label, color=colour
+            )
+            axis.bar_label(bars, fmt="%.0f", fontsize=8)
+        axis.set(
+            title=title, xticks=range(len(jobs)), xticklabels=[TITLES[job] for job in jobs], ylim=(0, 108)
+        )
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].set_ylabel("right answers (%)")
+    axes[1].legend(frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
+    by_model: dict[str, dict[tuple[str, str], Runs]] = defaultdict(lambda: defaultdict(dict))
+    for record in map(json.loads, RECORDS.read_text().splitlines()):
+        if record["split"] == "test":
+            by_model[record["model"]][record["job"], record["method"]][record["seed"]] = record
+    for model, found in by_model.items():
+        base = marks(found["facts", "base"], OLD)
+        print(f"\n{model}: the base gets {count(base):.0f} of {base.shape[1]} old answers right.\n")
+        print(
+            "| job | method | seeds | new | old | new, beside plain | lost answers kept |\n"
+            + "| --- " * 7
+            + "|"
+        )
+        for (job, method), runs in sorted(found.items()):
+            print("| " + " | ".join(row(job, method, runs, found.get((job, "plain"), {}), base)) + " |")
+        measured = [run for runs in found.values() for run in runs.values() if "near_drift" in run]
+        if len(measured) > 2:
+            lost = [count(base) - count(marks({0: run}, OLD)) for run in measured]
+            correlation = spearmanr([run["near_drift"] for run in measured], lost).statistic
+            print(f"\nDrift against lost answers, over {len(measured)} runs: Spearman {correlation:.2f}")
+        if options.plot and model == "135M":
+            draw(found, base, options.plot)
+
+
+if __name__ == "__main__":
+    main()
