@@ -13,10 +13,9 @@ from pathlib import Path
 
 import torch
 import transformers
-from methods import adamw, descend, load_model, make_trainable, timed
-from run import add_keeper_options
-from settings import SETTINGS
+from settings import PYTHIA_70M, Setting
 from texts import Batch, Texts
+from tuning import adamw, descend, load_model, make_trainable, timed
 
 import layerkeep as lk
 
@@ -27,7 +26,7 @@ class Arm:
     def __init__(self, options: argparse.Namespace, is_protected: bool) -> None:
         torch.set_num_threads(1)
         transformers.logging.disable_progress_bar()
-        setting = SETTINGS[options.setting]
+        setting = Setting("e2e", PYTHIA_70M, "e2e", 64, 1e-3)
         tokenizer = transformers.AutoTokenizer.from_pretrained(setting.model)
         texts = Texts(options.data, setting, tokenizer)
         self.batches = texts.batches(0, WARM_UP_STEPS + options.steps, options.batch)
@@ -36,10 +35,10 @@ class Arm:
         self.preparation: dict[str, float] = {}
         if is_protected:
             with timed(self.preparation, "generating"):
-                old = lk.self_generated(self.model, tokenizer, seed=0, **dict(options.generation))
+                old = lk.self_generated(self.model, tokenizer, near=self.batches)
             with timed(self.preparation, "consolidating"):
-                self.keeper = lk.Keeper(self.model, **dict(options.keeper))
-                self.keeper.consolidate(old, **dict(options.consolidate))
+                self.keeper = lk.Keeper(self.model)
+                self.keeper.consolidate(old)
             self.keeper.attach(self.optimizer)
         self.model.train()
 
@@ -78,11 +77,9 @@ def print_memory(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cost", choices=["time", "memory"])
-    parser.add_argument("--data", type=Path, required=True, help="as for run.py")
-    parser.add_argument("--setting", choices=SETTINGS, default="e2e")
+    parser.add_argument("--data", type=Path, required=True, help="as texts.py describes it")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=10)
-    add_keeper_options(parser)
     options = parser.parse_args()
     {"time": print_times, "memory": print_memory}[options.cost](options)
 

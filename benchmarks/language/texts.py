@@ -1,4 +1,10 @@
-"""The new task's rows and the old text, as tokens. The evaluation sets are the same for every seed."""
+"""The new task's rows and the old text, as tokens. The evaluation sets are the same for every seed.
+
+The folder holds gzipped JSON Lines files, with their rows shuffled:
+
+    e2e/{train,test}.jsonl.gz, gsm8k/{train,test}.jsonl.gz, lambada/test.jsonl.gz    prompt, completion
+    wikitext2/{valid,test}.jsonl.gz                                                  text
+"""
 
 import gzip
 import itertools
@@ -24,13 +30,6 @@ class Row(NamedTuple):
     @property
     def tokens(self) -> tuple[int, ...]:
         return self.prompt + self.completion
-
-
-class Question(NamedTuple):
-    prompt: list[int]
-    choices: list[list[int]]
-    characters: list[int]
-    answer: int
 
 
 def collate(rows: list[Row]) -> Batch:
@@ -63,7 +62,6 @@ class Texts:
             "wikitext": self._passages("wikitext2/test", setting.old_test_passages),
             "lambada": self._passages("lambada/test", setting.old_test_passages),
         }
-        self.questions = [self._question(row) for row in self._read("arc_easy/test")[: setting.arc_questions]]
 
     def batches(self, seed: int, steps: int, size: int) -> list[Batch]:
         rows = random.Random(seed).sample(self.train, steps * size)
@@ -78,12 +76,7 @@ class Texts:
 
     def _task_rows(self, split: str) -> Iterator[Row]:
         for fields in self._read(f"{self.setting.task}/{split}"):
-            if "messages" in fields:
-                *turns, reply = fields["messages"]
-                prompt = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-                completion = reply["content"]
-            else:
-                prompt, completion = fields["prompt"] + "\n", fields["completion"]
+            prompt, completion = fields["prompt"] + "\n", fields["completion"]
             row = Row(tuple(self._encode(prompt)), (*self._encode(completion), self.tokenizer.eos_token_id))
             if len(row.tokens) <= self.setting.max_tokens:
                 yield row
@@ -93,14 +86,6 @@ class Texts:
         texts = (row.get("text") or row["prompt"] + row["completion"] for row in self._read(name))
         long_enough = (tuple(tokens) for tokens in map(self._encode, texts) if len(tokens) >= length)
         return [Row(tokens[:1], tokens[1:length]) for tokens in itertools.islice(long_enough, count)]
-
-    def _question(self, row: dict) -> Question:
-        return Question(
-            prompt=self._encode(row["prompt"] + "\nAnswer:"),
-            choices=[self._encode(" " + choice) for choice in row["choices"]],
-            characters=[len(choice) for choice in row["choices"]],
-            answer=row["answer"],
-        )
 
 
 def _with_distinct_prompts(rows: Iterable[Row], count: int) -> list[Row]:

@@ -2,7 +2,7 @@
 
     LAYERKEEP_DATA=DIR python benchmarks/paper/run.py [--regimes NAME...]
 
-DIR holds cifar100 and mnist as recipes take them, language/ as benchmarks/language/run.py describes it, and
+DIR holds cifar100 and mnist as recipes take them, language/ as benchmarks/language/texts.py describes it, and
 {train,test}.csv.gz with the columns text and label in banking77 and text5/dbpedia. Several processes may run
 at once, each on other regimes.
 """

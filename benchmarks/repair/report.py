@@ -27,34 +27,11 @@ def audits(results: dict) -> Iterator[list[str]]:
         yield [name, found["sizes"]["task"], shown, f"{true:.2f}", f"{found['drift'] / true:.2f}"]
 
 
-def language_repairs(results: dict) -> Iterator[list[str]]:
-    yield ["model and task", "result", "new loss", "gain kept", "drift", "WiSE-FT's loss and drift", "ratio"]
-    for name, result in of_kind(results, "repair").items():
-        if "base_loss" not in result:
-            continue
-        tuned, start = result["front"][0], result["base_loss"]
-        rows = {f"tuned, from a loss of {start:.3f}": tuned}
-        for label, flag in (("the solve alone", "chosen_without_distillation"), ("default repair", "chosen")):
-            rows[label] = next(point for point in result["front"] if point[flag])
-        for label, point in rows.items():
-            loss, drift, wise = point["true_loss"], point["true_drift"], point.get("wise")
-            yield [
-                f"{name}, {result['sizes']['task']}" * (point is tuned),
-                label,
-                f"{loss:.3f}",
-                f"{(start - loss) / (start - tuned['true_loss']):.1%}",
-                f"{drift:.3f}",
-                "{true_loss:.3f}, {true_drift:.3f}".format(**wise) if wise else "",
-                f"{wise['true_drift'] / drift:.1f}" if wise else "",
-            ]
-
-
 def classifier_fronts(results: dict) -> Iterator[list[str]]:
     """Each cell is the old and the new accuracy."""
-    found = {name: result for name, result in of_kind(results, "repair").items() if "base_accuracy" in result}
-    for (
-        result
-    ) in found.values():  # the choice follows from the front, so a change of its rule needs no new run
+    found = of_kind(results, "repair")
+    # The choice follows from the front, so a change of its rule needs no new run.
+    for result in found.values():
         front = [
             Point(*(point[key] for key in ("stage", "strength", "loss", "gain", "drift")))
             for point in result["front"]
@@ -99,5 +76,5 @@ def memory(results: dict) -> Iterator[list[str]]:
 if __name__ == "__main__":
     records = map(json.loads, RECORDS.read_text(encoding="utf-8").splitlines())
     latest = {record["case"]: record["result"] for record in records}
-    for rows in (audits, language_repairs, classifier_fronts, merges, costs, memory):
+    for rows in (audits, classifier_fronts, merges, costs, memory):
         print(table(*rows(latest)), end="\n\n")

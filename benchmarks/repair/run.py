@@ -2,7 +2,7 @@
 
     python benchmarks/repair/run.py --data DIR [--cases NAME...] [--again]
 
-DIR holds language/ as benchmarks/language/run.py describes it, cifar100/{train*,test}.parquet, and
+DIR holds language/ as benchmarks/language/texts.py describes it, cifar100/{train*,test}.parquet, and
 {train,test}.csv.gz with the columns text and label in text5/{ag_news,dbpedia,yahoo} and banking77.
 """
 
@@ -21,14 +21,11 @@ RECORDS = Path(__file__).with_name("records.jsonl")
 
 CASES = {
     # The pilots are scored on validation data, and choose the defaults.
-    "pilot pythia-14m": lambda data: language_models.repair("pilot", data / "language"),
     "pilot minilm": lambda data: classifiers.repair("minilm", data, "validation"),
     "pilot resnet18": lambda data: classifiers.repair("resnet18", data, "validation"),
     "audit pythia-14m": lambda data: language_models.audit("pythia-14m", data / "language"),
     "audit pythia-70m": lambda data: language_models.audit("pythia-70m", data / "language"),
     "audit distilgpt2": lambda data: language_models.audit("distilgpt2", data / "language"),
-    "repair pythia-14m": lambda data: language_models.repair("pythia-14m", data / "language"),
-    "repair pythia-70m": lambda data: language_models.repair("pythia-70m", data / "language"),
     "repair resnet18": lambda data: classifiers.repair("resnet18", data),
     "repair minilm": lambda data: classifiers.repair("minilm", data),
     "merge": merges.merge,

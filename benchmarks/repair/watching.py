@@ -12,7 +12,6 @@ from torch import nn
 
 import layerkeep as lk
 from layerkeep.repairing.candidates import Candidates
-from layerkeep.repairing.front import default_choice
 
 TUNINGS = Path("runs/benchmarks/repair")
 
@@ -43,11 +42,7 @@ def watched_repair(
     with mock.patch.object(Candidates, "add", add_and_score):
         lk.repair(base, tuned, report=fronts.append, **options)
     seconds = {"solve": seconds["solve"], "whole": round(time.process_time() - start, 1)}
-    solved = default_choice([point for point in fronts[0].points if point.stage != "distilled"])
-    points = [
-        printed | {"chosen_without_distillation": point is solved}
-        for printed, point in zip(fronts[0].to_dict()["front"], fronts[0].points, strict=True)
-    ]
+    points = fronts[0].to_dict()["front"]
     with torch.no_grad():
         scores.insert(0, score(tuned.eval()))
     return {

@@ -39,7 +39,8 @@ def conversation(turns, system=None):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "phi3", "gptoss"]
+    "name",
+    ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_think", "gemma3", "phi3", "gptoss", "mistral", "smolvlm"],
 )
 def test_every_turn_is_read_without_the_templates_own_words(name):
     words = Vocabulary(spelling_tokenizer(name), MODEL, None)

@@ -72,7 +72,7 @@ class TrainingState:
     probes_used: int = 0
     """By the KL term."""
     squared_norms: Tensors = field(default_factory=dict)
-    """Running sums over the steps, of the task's gradient and of the KL term's."""
+    """The task gradient's: their running sum, and the sum of that sum's weights."""
     pulls: PullState = field(default_factory=PullState)
     paths: PathState = field(default_factory=PathState)
     budget: BudgetState = field(default_factory=BudgetState)

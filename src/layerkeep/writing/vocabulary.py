@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +19,7 @@ class Vocabulary:
             raise LayerkeepError(
                 f"The tokenizer is a {type(tokenizer).__name__}. Give the model's own, from AutoTokenizer."
             )
-        if not self.tokenizer.chat_template and getattr(tokenizer, "chat_template", None):
-            self.tokenizer = _with_template(self.tokenizer, tokenizer.chat_template)
+        self.tokenizer = _with_template(self.tokenizer, getattr(tokenizer, "chat_template", None))
         self.has_template = bool(self.tokenizer.chat_template)
         if chat and not self.has_template:
             raise LayerkeepError(
@@ -98,13 +98,19 @@ class Vocabulary:
         return None if text is None else len(shared_start([self.encode(text), tokens]))
 
 
-def _with_template(tokenizer: Any, template: str) -> Any:
-    """A processor's template may take only a list of parts for a turn, and leave out a plain text."""
+def _with_template(tokenizer: Any, of_processor: str | None) -> Any:
+    """The template of a model that also reads images may take only a list of parts for a turn."""
+    if not isinstance(template := tokenizer.chat_template or of_processor, str):
+        return tokenizer
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = template
+    with suppress(Exception):  # whatever the template raises
+        if "?!" in tokenizer.apply_chat_template([{"role": "user", "content": "?!"}], tokenize=False):
+            return tokenizer
     as_parts = (
         "{% set turns = namespace(all=[]) %}{% for turn in messages %}{% set turns.all = turns.all + ["
         "dict(turn, content=[{'type': 'text', 'text': turn.content}]) if turn.content is string else turn"
         "] %}{% endfor %}{% set messages = turns.all %}"
     )
-    tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = as_parts + template
     return tokenizer

@@ -10,10 +10,11 @@ from layerkeep.protection.settings import DEFAULT_DISTILLATION
 from layerkeep.protection.strength.fixed import Fixed
 from layerkeep.system.on_demand import present
 
-_SHARE = 0.5
-_MEMORY = 0.95  # a step, in the running sums
+_SHARE = 0.7
 _FOCUS = 0.5
-_FLOOR = 1e-6  # so that rounding is not magnified while nothing has drifted
+_MEMORY = 0.95  # a step, in the running mean
+_FLOOR = 1e-3  # so that rounding is not magnified while nothing has drifted
+_TASK = "task"
 
 
 class Balanced(Fixed):
@@ -27,12 +28,13 @@ class Balanced(Fixed):
         return (divergences.detach().clamp(min=0) ** _FOCUS * divergences).sum()
 
     def kl_factor(self, task_norm: Tensor, kl_norm: Tensor) -> Tensor:
-        sums = self._protector.training.squared_norms
-        squares = torch.stack([task_norm.to(kl_norm.device).float(), kl_norm.float()]).square()
-        earlier = present(sums["task and kl"]).to(squares) if sums else torch.zeros_like(squares)
-        is_finite = squares.isfinite().all()
-        task, kl = sums["task and kl"] = torch.where(is_finite, _MEMORY * earlier + squares, earlier)
-        return is_finite * self._share * (task / (kl + _FLOOR)).sqrt()
+        """The task's length is a running one, so the term goes on where one batch is already learned."""
+        stored = self._protector.training.squared_norms
+        square = task_norm.to(kl_norm.device).float().square()
+        newest = torch.stack([square, torch.ones_like(square)])
+        earlier = present(stored[_TASK]).to(newest) if stored else torch.zeros_like(newest)
+        total, count = stored[_TASK] = torch.where(square.isfinite(), _MEMORY * earlier + newest, earlier)
+        return self._share * (total / count).sqrt() / (kl_norm + _FLOOR)
 
     @property
     def _share(self) -> float:

@@ -91,12 +91,16 @@ class Budget(StrengthRule):
         """Take back a share of the whole move, which works for drift that no strength can hold."""
         share, parameters = 1.0, self._protector.parameters()
         for _ in range(_MOST_STEPS_BACK):
-            if not (drift := ranks.gather(drift_at(share))[0]) > limit:
+            if (drift := ranks.gather(drift_at(share))[0]) <= limit:
                 for name, weights in part_of_the_move(self._protector.memory, parameters, share).items():
                     parameters[name].detach().copy_(weights)
                 return
             # In whole notches, so that ranks whose arithmetic differs arrive at the same weights.
-            share *= _NOTCH ** math.ceil(math.log(max(limit / drift, 1e-3), _NOTCH) / _POWER_OF_THE_MOVE)
+            share *= _NOTCH ** math.ceil(math.log(max(1e-3, limit / drift), _NOTCH) / _POWER_OF_THE_MOVE)
+        raise LayerkeepError(
+            f"The budget cannot be met: taking the update back leaves a drift of {drift:.3g} nats, so it "
+            "comes from weights that the Keeper does not hold. Freeze those, or raise the budget."
+        )
 
     def _measure_drift_factor(self, ranks: Ranks) -> None:
         """Every few steps, set the quadratic against the drift on a few probes, which come in turns."""
