@@ -36,6 +36,7 @@ NUMBER = re.compile(r"((?<![\w.])[-+−]?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?)
 TIMING = re.compile(r"\d[\d.,]* (?:s|seconds?|min|minutes?)\b")
 RULE = re.compile(r"─+|^[- ]+$", re.MULTILINE)
 SAMPLED = "<!-- sampled -->"
+WORDING_OF_AN_ANSWER = re.compile(r" -> .* ")  # its last word must agree
 ROW_OF_TOKENS = re.compile(r"^.*\(\d+%\) .*\(\d+%\)$", re.MULTILINE)
 
 # Another CPU rounds differently, and training magnifies that.
@@ -107,6 +108,7 @@ def agree(shown, printed, is_sampled=False):
     """The words are the same and the numbers are close. Spacing, timings and sampled tokens do not count."""
     if is_sampled:
         shown, printed = (ROW_OF_TOKENS.sub("TOKENS", text) for text in (shown, printed))
+        shown, printed = (WORDING_OF_AN_ANSWER.sub(" -> ", text) for text in (shown, printed))
     expected, actual = _words_and_numbers(shown), _words_and_numbers(printed)
     return expected[::2] == actual[::2] and all(
         _are_close(first, second) or (is_sampled and _are_alike(first, second, words_after))

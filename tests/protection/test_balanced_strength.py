@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ import layerkeep as lk
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
 
-NEW, SHARE = counting(3), 0.5
+NEW = counting(3)
 
 
 def protected(model, samples=24, **settings):
@@ -29,17 +30,19 @@ def test_the_steps_are_those_of_the_formula_whatever_the_scale_of_the_loss(stren
     model = llama().double()
     base, (keeper, text) = copy.deepcopy(model), protected(model, samples=5, strength=strength)
     (batch,), optimizer = text.written, torch.optim.SGD(model.parameters(), 0.05 / scale)
-    is_scored, sums = batch["labels"][:, 1:] >= 0, torch.zeros(2, dtype=torch.float64)
+    is_scored, squares = batch["labels"][:, 1:] >= 0, []
     assert len(is_scored) == 4  # so every step takes all of them
     with keeper.attach(optimizer):
         for tokens in NEW:
             old, new = (
                 each(input_ids=batch["input_ids"]).logits[:, :-1][is_scored] for each in (base, model)
             )
-            kl = flat_gradient(F.kl_div(new.log_softmax(1), old.softmax(1), reduction="batchmean"), model)
+            drifts = F.kl_div(new.log_softmax(1), old.softmax(1), reduction="none").sum(1).clamp(min=0)
+            kl = flat_gradient((drifts**1.5 / 1.5).mean(), model)
             task = flat_gradient(model(input_ids=tokens, labels=tokens).loss, model)
-            sums = 0.95 * sums + torch.stack([task.norm(), kl.norm()]) ** 2
-            weight = (strength or 1) * SHARE * (sums[0] / (sums[1] + 1e-6)).sqrt()
+            squares.insert(0, task.norm().item() ** 2)
+            length = np.average(squares, weights=0.95 ** np.arange(len(squares))) ** 0.5
+            weight = (strength or 1) * 0.6 * length / (kl.norm() + 1e-3)
             expected = trained_weights(model) - 0.05 * (task + weight * kl)
             optimizer.zero_grad()
             (scale * model(input_ids=tokens, labels=tokens).loss).backward()

@@ -12,6 +12,7 @@ import pytest
 import torch
 from keeper_cases import divergence, train
 from safetensors.numpy import load_file
+from tiny_language_models import llama, train_under, written_by
 from torch import nn
 
 import layerkeep as lk
@@ -131,3 +132,28 @@ def test_format_2_gives_its_penalty_and_its_measured_drift_and_goes_on():
     with keeper.attach(optimizer):
         train(model, optimizer, [(torch.randn(8, 4, 3, 3), torch.randint(3, (8,)))], 10)
     assert keeper.forecast().total < drift
+
+
+def near_new_rows():
+    model = llama()
+    with torch.no_grad():
+        for number, parameter in enumerate(model.parameters()):
+            parameter.copy_(torch.arange(parameter.numel()).add(number).sin().view_as(parameter) / 2)
+    return model, written_by(model, 12, near=["w5 w6 w7", "w8 w9"])
+
+
+def test_format_3_opens_its_locked_probes_for_the_same_rows_and_goes_on():
+    """It has no quadratic, and was saved as shared in the middle of a task."""
+    (model, text), path = near_new_rows(), FIXTURES / "state-format-3-locked.safetensors"
+    with pytest.warns(lk.LayerkeepWarning, match="locked"):
+        public = lk.Keeper.load(path, model).state_dict()
+    keeper = lk.Keeper(model)
+    keeper.resume({name: torch.tensor(value) for name, value in load_file(path).items()}, key=text.key)
+    counts = [
+        sum(len(value) for name, value in state.items() if name.endswith("batch.0"))
+        for state in (public, keeper.state_dict())
+    ]
+    assert counts == [6, 12]
+    assert keeper.forecast().total < 1e-5 < keeper.state_dict()["progress/squared_norms/task"].min()
+    train_under(keeper, model, steps=2)
+    assert keeper.forecast().total > 1e-4
