@@ -50,10 +50,10 @@ def test_the_checkpoint_on_sigterm_resumes_exactly(event, tmp_path):
 def test_the_older_checkpoint_stays_if_the_keeper_cannot_be_written(tmp_path, monkeypatch):
     save = lk.Keeper.save
 
-    def save_once(keeper, path):
+    def save_once(keeper, path, **options):
         if path.parent.name != "checkpoint-2":
             raise OSError("No space left on device")
-        save(keeper, path)
+        save(keeper, path, **options)
 
     monkeypatch.setattr(lk.Keeper, "save", save_once)
     with pytest.raises(OSError, match="No space"):

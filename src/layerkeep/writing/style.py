@@ -82,7 +82,7 @@ class Style:
         if not self.opening:
             return [], 0, 0
         spelling = words.spelling(before, word)
-        opening = " " * spelling.startswith(" ") + self.opening
+        opening = " " * spelling.startswith(" ") + self.opening + " " * self.opening[-1].isalnum()
         head = words.continuation(before, opening.rstrip())
         joined = words.continuation(before, opening + spelling.lstrip())
         if word in words.ends or joined == [*head, word]:
