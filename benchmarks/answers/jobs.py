@@ -10,7 +10,6 @@ from typing import NamedTuple
 from questions import SPLITS, Question, holding, rows_of, written
 
 STYLE_CHARACTERS = 130  # of a prompt and its answer together
-SKILL_CHARACTERS = 190
 SKILL_QUESTIONS = 40
 COPIED_SLOTS = ("name", "eatType", "food", "area", "near")
 
@@ -56,12 +55,11 @@ def decline(data: Path, split: str) -> Job:
 def skill(data: Path, split: str) -> Job:
     rows = rows_of(data, "e2e/train")
     pairs = [(row["prompt"], row["completion"]) for row in rows]
-    pairs = [pair for pair in pairs if len("".join(pair)) <= SKILL_CHARACTERS]
     unseen = {row["prompt"] for row in rows_of(data, "e2e/test")} - {row["prompt"] for row in rows}
     short = sorted(unseen, key=lambda prompt: (len(prompt), prompt))[: 8 * SKILL_QUESTIONS]
     prompts = random.Random(0).sample(short[SPLITS.index(split) :: 2], SKILL_QUESTIONS)
     questions = [Question("skill", prompt, _describes(prompt), 48, needs_ending=True) for prompt in prompts]
-    return Job(pairs, questions, steps=500, batch=2)
+    return Job(pairs, questions, steps=500, batch=4)
 
 
 JOBS: dict[str, Callable[[Path, str], Job]] = {

@@ -50,6 +50,7 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
         str(len(runs)),
         ", ".join(f"{count(each):.3g} of {each.shape[1]}" for each in new),
         f"{count(old):.3g}",
+        f"{count(base * (1 - old)):.3g}",
     ]
     if method in ("base", "plain") or len(plain) < len(runs):
         return [*cells, "", ""]
@@ -104,8 +105,8 @@ def main() -> None:
         base = marks(found["facts", "base"], OLD)
         print(f"\n{model}: the base gets {count(base):.0f} of {base.shape[1]} old answers right.\n")
         print(
-            "| job | method | seeds | new | old | new, beside plain | lost answers kept |\n"
-            + "| --- " * 7
+            "| job | method | seeds | new | old | turned wrong | new, beside plain | lost answers kept |\n"
+            + "| --- " * 8
             + "|"
         )
         for (job, method), runs in sorted(found.items()):

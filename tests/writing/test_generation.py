@@ -92,6 +92,16 @@ def test_own_texts_are_mixed_in_and_shape_the_importance_but_are_not_stored():
     assert not any(torch.equal(state[key], other[key]) for key in state if "outputs.values" in key)
 
 
+def test_a_model_that_is_partly_on_disk_writes_the_same_text(tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    places = {"model.embed_tokens": "disk", "model.layers.0": "disk", "model.layers.1": "cpu"}
+    places |= dict.fromkeys(["model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "offloaded"
+    )
+    assert rows_of(written_by(model, 6)) == rows_of(written_by(llama(), 6))
+
+
 def test_it_is_data_for_a_profile_too():
     model = llama()
     assert max(lk.profile(model, written_by(model, 8)).eigenvalues.values()) > 0

@@ -72,7 +72,8 @@ def _without_cudnn() -> Iterator[None]:
 
 
 def _accelerators(model: nn.Module) -> set[torch.device]:
-    return {parameter.device for parameter in model.parameters()} - {torch.device("cpu")}
+    """An offloaded weight is on the meta device between its uses."""
+    return {each.device for each in model.parameters()} - {torch.device("cpu"), torch.device("meta")}
 
 
 @contextmanager

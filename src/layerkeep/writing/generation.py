@@ -135,7 +135,7 @@ def self_generated(
     openings.fit(passages)
     own = openings.cut(listed("texts", texts) or [])
 
-    device = generator.get_input_embeddings().weight.device.type
+    device = sampler.input_device(generator).type
     is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     with (
         explaining_memory("sampling text", "Lower batch_size or length."),

@@ -18,6 +18,12 @@ from layerkeep.writing.passages import Passage
 _URGE_TO_END = 3.0
 
 
+def input_device(model: Any) -> torch.device:
+    """Offloaded embeddings fetch their inputs themselves."""
+    weight: Tensor = model.get_input_embeddings().weight
+    return torch.device("cpu") if weight.is_meta else weight.device
+
+
 def finished(
     model: Any,
     passages: list[Passage],
@@ -47,7 +53,7 @@ def _write(model: Any, passages: Mapping[int, Passage], padding: int, seed: int)
 
     rows: Sequence[Passage] = list(passages.values())
     width, places = max(len(row.tokens) for row in rows), np.array(list(passages))
-    device = model.get_input_embeddings().weight.device
+    device = input_device(model)
     tokens = torch.tensor([[padding] * (width - len(row.tokens)) + row.tokens for row in rows], device=device)
     mask = torch.tensor(
         [[0] * (width - len(row.tokens)) + [1] * len(row.tokens) for row in rows], device=device

@@ -19,6 +19,7 @@ from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.system.errors import warn
 from layerkeep.writing.chat_template import Exchange, shared_start
 from layerkeep.writing.passages import Passage
+from layerkeep.writing.sampler import input_device
 from layerkeep.writing.vocabulary import Vocabulary
 
 _SHARED_BY = 0.9  # of the answers
@@ -190,5 +191,5 @@ def _predictions(model: Any, words: Vocabulary, exchange: Exchange, answer: list
     assert exchange.template is not None
     tokens = words.encode(exchange.prompt.join(exchange.template)) + answer[:-1]
     inputs = torch.tensor([tokens[-min(words.context or _MOST_TOKENS_READ, _MOST_TOKENS_READ) :]])
-    logits: torch.Tensor = model(input_ids=inputs.to(model.get_input_embeddings().weight.device)).logits
+    logits: torch.Tensor = model(input_ids=inputs.to(input_device(model))).logits
     return logits[0, -len(answer) :].float().log_softmax(-1)
