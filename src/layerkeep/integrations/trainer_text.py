@@ -57,11 +57,12 @@ class TrainerText:
         _say(trainer, "The model is writing text near the new data, on which its answers will be held.")
         if earlier:
             _say(trainer, "It also holds them on the data of this callback's earlier tunings.")
+        options: dict[str, Any] = {"samples": samples, **self.options, "near": new, "keep": kept or None}
         with trainer.accelerator.autocast():
             written = self_generated(
                 trainer.model,  # type: ignore[arg-type]
                 words.tokenizer,
-                **{"samples": samples} | self.options | {"near": new, "keep": kept or None},
+                **options,
                 seed=trainer.args.seed,
                 progress=not trainer.args.disable_tqdm,
             )
@@ -90,21 +91,19 @@ class TrainerText:
 
 def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:
     remedy = "Give the callback data=lk.self_generated(model, tokenizer, near=your_prompts)."
-    rows = trainer.train_dataset
+    rows: Any = trainer.train_dataset
     if isinstance(rows, IterableDataset) and iter(rows) is iter(rows):
         raise LayerkeepError(
             f"The trainer's data can be read only once, so training would lose rows. {remedy}"
         )
     try:
-        return read_rows("train_dataset", trainer.train_dataset, words)
+        return read_rows("train_dataset", rows, words)
     except LayerkeepError as error:
         # Then the collator may be what makes tokens of them.
         with explaining(
             (Exception,), f"The trainer's data cannot be read: {error} Its collator fails", remedy
         ):
-            batches = (
-                trainer.data_collator([row]) for _, row in entries("train_dataset", trainer.train_dataset)
-            )
+            batches = (trainer.data_collator([row]) for _, row in entries("train_dataset", rows))
             return read_rows("train_dataset", batches, words)
 
 

@@ -13,7 +13,7 @@ _Run = TypeVar("_Run", str, list[int])
 
 def shared_start(runs: Sequence[_Run]) -> _Run:
     """The characters or tokens with which all of them begin."""
-    return os.path.commonprefix(runs)  # type: ignore[type-var, return-value]  # noqa: RUF071
+    return os.path.commonprefix(runs)  # type: ignore[return-value]  # noqa: RUF071
 
 
 def shared_end(texts: Sequence[str]) -> str:

@@ -117,7 +117,7 @@ def _tokenized(
 def _unpadded(entry: Mapping[str, Any]) -> Iterator[tuple[list[int], list[int]]]:
     """Of one row, or of a batch of them."""
     tokens = entry["input_ids"]
-    columns = [tokens, entry.get("labels", tokens), entry.get("attention_mask")]
+    columns: list[Any] = [tokens, entry.get("labels", tokens), entry.get("attention_mask")]
     if not len(tokens) or not torch.as_tensor(tokens[0]).ndim:
         columns = [None if column is None else [column] for column in columns]
     for place in range(len(columns[0])):

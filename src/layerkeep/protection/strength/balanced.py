@@ -34,7 +34,7 @@ class Balanced(Fixed):
         newest = torch.stack([square, torch.ones_like(square)])
         earlier = present(stored[_TASK]).to(newest) if stored else torch.zeros_like(newest)
         total, count = stored[_TASK] = torch.where(square.isfinite(), _MEMORY * earlier + newest, earlier)
-        return self._share * (total / count).sqrt() / (kl_norm + _FLOOR)
+        return self._share * torch.sqrt(total / count) / (kl_norm + _FLOOR)
 
     @property
     def _share(self) -> float:
