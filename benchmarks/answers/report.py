@@ -12,6 +12,7 @@ from scipy.stats import spearmanr
 
 OLD = ("everyday", "known facts", "arithmetic", "code", "instructions")
 DRAWS = 2000
+LEAST_HARM = 5  # answers
 TITLES = {"facts": "New facts", "style": "Answer in JSON", "decline": "Decline a topic", "skill": "A skill"}
 BARS = {
     "base": ("before tuning", "#b0b7bf"),
@@ -62,10 +63,13 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
             (resampled(old) - resampled(worst)) / (resampled(base) - resampled(worst)).clip(min=1),
         ),
     ]
-    return cells + [
+    if count(base) - count(worst) < LEAST_HARM:
+        shares.pop()
+    shown = [
         "{:.0f}% ({:.0f} to {:.0f})".format(100 * share, *100 * np.percentile(draws, [2.5, 97.5]))
         for share, draws in shares
     ]
+    return [*cells, *shown, "no harm to prevent"][: len(cells) + 2]
 
 
 def draw(found: dict[tuple[str, str], Runs], base: np.ndarray, path: Path) -> None:

@@ -74,7 +74,7 @@ class KeeperSettings:
         return self.method.adds_up or self.anchor == "each"
 
     def with_default_importance(self, has_near_probes: bool) -> "KeeperSettings":
-        """Beside probes near the new task, curvature keeps no more answers. Some settings need it, though."""
+        """Probes near the new task do without curvature, unless a setting needs it."""
         needs_quadratic = (
             self.budget is not None or isinstance(self.schedule, Measured) or not self.distillation
         )
