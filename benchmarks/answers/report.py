@@ -75,9 +75,7 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
 def draw(found: dict[tuple[str, str], Runs], base: np.ndarray, path: Path) -> None:
     jobs = [job for job in TITLES if (job, "default") in found]
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True, layout="constrained")
-    for axis, title in zip(
-        axes, ("The new task, on unseen inputs", "The old questions"), strict=True
-    ):
+    for axis, title in zip(axes, ("The new task, on unseen inputs", "The old questions"), strict=True):
         for place, (method, (label, colour)) in enumerate(BARS.items()):
             if axis is axes[0]:
                 right = [marks(found[job, method], [job]) for job in jobs]

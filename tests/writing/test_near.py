@@ -163,12 +163,17 @@ VARIED = [f"w{20 + at} w{10 + at}" for at in range(9)]
         ([f"w39 {answer}" for answer in VARIED], False, None),
         (VARIED, None, None),
         ([f"{answer} w37" for answer in VARIED], None, None),
-        (VARIED, True, Style(is_unspoken=True)),
         (["w39 w20", "w39 w21", "w39 w22"] * 3, None, None),
     ],
 )
 def test_a_frame_around_varied_content_is_a_style_and_stock_answers_are_not(answers, everywhere, style):
     assert written(near=chats(answers), everywhere=everywhere, samples=2).style == style
+
+
+def test_a_style_without_a_frame_is_let_through_and_named_as_unprotected():
+    with pytest.warns(lk.LayerkeepWarning, match="not protected"):
+        text = written(near=chats(VARIED), everywhere=True)
+    assert all(set(each.labels[: each.answer_start + 2]) == {-100} for each in passages(text))
 
 
 def test_an_opening_that_the_rest_depends_on_is_no_style_and_the_doubt_is_named():

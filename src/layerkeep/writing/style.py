@@ -122,6 +122,11 @@ def wanted_style(
         closing = ""
     sentences = median_low([1 + len(_SENTENCE_BREAK.findall(answer)) for answer in answers] or [1])
     style = Style(opening, closing, sentences)
+    if everywhere and not opening:
+        warn(
+            "The new answers share no opening, so answers in their style are not protected, and the drift "
+            "does not show what those lose. Check them yourself, or add rows in that style to the data."
+        )
     if everywhere:
         return replace(style, is_unspoken=not opening)
     if (
