@@ -1,8 +1,8 @@
 """Probes: old inputs, each kept with the predictions that an earlier model made on it."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -12,11 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from layerkeep.calling import noise
 from layerkeep.calling.batches import Batch, count_elements, join, signature, take_rows, to_device
 from layerkeep.calling.objective import Objective
+from layerkeep.calling.packing import TokensAndLabels, attention_span, packed, unpadded
 from layerkeep.calling.prediction import IGNORED_LABEL
-from layerkeep.calling.reference import Reference
+from layerkeep.calling.reference import Reference, keyed_uniforms
 from layerkeep.calling.sampling import Chunk, Sample
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.progress import tracked
 
 _PADDING = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED_LABEL}
 
@@ -52,7 +54,7 @@ class Probes:
         found: list[tuple[int, Probe]] = []
         largest = 0
         with sample.ranks.together():
-            for chunk in sample:
+            for chunk in tracked(list(sample), f"Recording the model's predictions on {sample.size} inputs"):
                 found += zip(chunk.indices.tolist(), _recorded(objective, chunk, seed), strict=True)
                 largest = max(largest, count_elements(chunk.batch))
         by_index = {index: probe for own in sample.ranks.gather(found) for index, probe in own}
@@ -86,10 +88,9 @@ class Probes:
 
     def divergences(self, objective: Objective, as_loss: bool = False) -> Iterator[tuple[list[int], Tensor]]:
         """A batch at a time: the probes' places, and the KL divergence of each of their scored rows."""
-        is_text = objective.likelihood == "causal-lm" and all(map(_is_passage, self.members))
-        for places, batch in self._padded_batches() if is_text else self._batches():
+        for places, scored_rows in self._passes(objective, as_loss):
             reference = Reference.joined([self.members[place].reference for place in places])
-            rows = objective.rows_unchecked(batch) if as_loss else objective.predict(batch).scored.rows
+            rows = scored_rows()
             if len(rows) != len(reference.outputs) or rows.shape[1] < reference.width:
                 raise LayerkeepError(
                     f"The model gives outputs of shape {tuple(rows.shape)} on probes for which it gave "
@@ -104,6 +105,19 @@ class Probes:
     def drift(self, objective: Objective) -> float:
         """The mean KL divergence from the recorded predictions to the model's present ones."""
         return max(0.0, sum(part.sum().item() for _, part in self.divergences(objective)) / self.units)
+
+    def _passes(
+        self, objective: Objective, as_loss: bool
+    ) -> Iterator[tuple[list[int], Callable[[], Tensor]]]:
+        """The places of the probes that run together, and the call that gives their scored rows."""
+        batches = [probe.batch for probe in self.members]
+        if passages := _packable(objective, batches):
+            for places, row in packed(passages, self.most_elements // len(_PADDING)):
+                yield places, partial(row.logits if as_loss else row.finite_logits, objective.model)
+            return
+        rows_of = objective.rows_unchecked if as_loss else lambda batch: objective.predict(batch).scored.rows
+        for places, batch in self._padded_batches() if _are_passages(objective, batches) else self._batches():
+            yield places, partial(rows_of, batch)
 
     def _batches(self) -> Iterator[tuple[list[int], Batch]]:
         by_kind: dict[Hashable, list[int]] = {}
@@ -130,8 +144,16 @@ class Probes:
             )
 
 
-def _is_passage(probe: Probe) -> bool:
-    return isinstance(probe.batch, Mapping) and probe.batch.keys() == _PADDING.keys()
+def _are_passages(objective: Objective, batches: Sequence[Batch]) -> bool:
+    is_text = all(isinstance(batch, Mapping) and batch.keys() == _PADDING.keys() for batch in batches)
+    return is_text and objective.likelihood == "causal-lm"
+
+
+def _packable(objective: Objective, batches: Sequence[Batch]) -> list[TokensAndLabels]:
+    """The batches' passages, or none if they cannot all be packed."""
+    if objective._forward or not _are_passages(objective, batches):
+        return []
+    return unpadded(batches, attention_span(objective.model))
 
 
 @dataclass(frozen=True)
@@ -164,9 +186,18 @@ class DealtProbes(Probes):
 
 @torch.no_grad()
 def _recorded(objective: Objective, chunk: Chunk, seed: int) -> list[Probe]:
-    prediction = objective.predict(chunk.batch)
-    rows, _, owners = prediction.scored
-    reference = Reference.of(prediction.family, rows, prediction.uniforms(seed, chunk.indices))
-    parts = reference.split(owners.bincount(minlength=prediction.size).tolist())
     batch = to_device(chunk.batch, torch.device("cpu"))
+    if passages := _packable(objective, [batch]):
+        rows = torch.cat([row.finite_logits(objective.model) for _, row in packed(passages)])
+        counts = [sum(label != IGNORED_LABEL for label in labels[1:]) for _, labels in passages]
+        owners = np.repeat(np.arange(len(counts)), counts)
+        family, uniforms = objective.family, keyed_uniforms(rows, owners, seed, chunk.indices)
+    else:
+        prediction = objective.predict(chunk.batch)
+        rows, counts = (
+            prediction.scored.rows,
+            prediction.scored.owners.bincount(minlength=prediction.size).tolist(),
+        )
+        family, uniforms = prediction.family, prediction.uniforms(seed, chunk.indices)
+    parts = Reference.of(family, rows, uniforms).split(counts)
     return [Probe(take_rows(batch, [row]), part) for row, part in enumerate(parts)]

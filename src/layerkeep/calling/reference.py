@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from layerkeep.calling import noise
 from layerkeep.calling.likelihoods import Categorical, Family, Uniforms
 from layerkeep.system.devices import sent_to
 
@@ -81,6 +84,19 @@ class Reference(NamedTuple):
             mean_ratio = (-gaps[:, _LIKELIEST:]).logsumexp(-1) - math.log(_DRAWN)
             gap_in_rest = gap_in_rest + mean_ratio + (rest / _rest(after)).log()
         return (likeliest * gaps[:, :_LIKELIEST]).sum(-1) + rest * gap_in_rest
+
+
+def keyed_uniforms(
+    rows: Tensor, owners: NDArray[np.int64], seed: int, indices: NDArray[np.int64]
+) -> Uniforms:
+    """Numbers keyed by sample and by place among its scored rows, so padding changes nothing."""
+    places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+
+    def draw(width: int) -> Tensor:
+        numbers = noise.uniform(seed, indices[owners, None], places[:, None], np.arange(width))
+        return torch.from_numpy(numbers).to(rows.dtype).to(rows.device)
+
+    return draw
 
 
 def _log_probabilities(rows: Tensor, classes: Tensor) -> Tensor:
