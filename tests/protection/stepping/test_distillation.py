@@ -171,3 +171,23 @@ def test_a_step_that_overflows_in_float16_changes_nothing_and_training_goes_on()
         assert torch.equal(trained_weights(model), before) == is_skipped
         assert (keeper._protector.training.probes_used == used) == is_skipped
     assert 0 < keeper.forecast().total < torch.inf
+
+
+def test_the_term_is_checkpointed_where_training_is_and_its_gradient_stays_the_same():
+    def step(is_checkpointed):
+        model = with_lora(llama(num_hidden_layers=6, attention_dropout=0.5), init_lora_weights=False)
+        keeper, sizes = protected(model, importance="probes"), []
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        optimizer = adam(model)
+        with keeper.attach(optimizer):
+            train(model, optimizer, counting(1))
+            model(input_ids=counting(1)[0], labels=counting(1)[0]).loss.backward()
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+                optimizer.step()
+        assert not any("forward" in vars(module) for module in model.modules())
+        return sum(sizes), trained_weights(model)
+
+    (few, weights), (many, expected) = step(True), step(False)
+    assert few < many / 4
+    torch.testing.assert_close(weights, expected)

@@ -16,6 +16,7 @@ from layerkeep.calling.gradient_sums import GradientSums
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.probes import Probe, Probes
+from layerkeep.protection.stepping.checkpointing import as_checkpointed_in_training
 from layerkeep.protection.stepping.gradients import gradient_norm
 from layerkeep.protection.strength.rule import StrengthRule
 from layerkeep.system.batched import groups
@@ -124,6 +125,7 @@ class Distillation:
             sums = GradientSums(list(map(stand_in, parameters)), ranks)
             with (
                 ranks.together(),
+                as_checkpointed_in_training(self._model),
                 torch.autocast(parameters[0].device.type, dtype, enabled=dtype is not None),
             ):
                 for objective, probes in own:
