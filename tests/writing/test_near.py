@@ -172,8 +172,53 @@ def test_a_frame_around_varied_content_is_a_style_and_stock_answers_are_not(answ
 
 def test_a_style_without_a_frame_is_let_through_and_named_as_unprotected():
     with pytest.warns(lk.LayerkeepWarning, match="not protected"):
-        text = written(near=chats(VARIED), everywhere=True)
-    assert all(set(each.labels[: each.answer_start + 2]) == {-100} for each in passages(text))
+        text = written(near=[[USER]], everywhere=True)
+    first_held = [
+        {label >= 0 for label in first_labels_of_answers(part)} for part in (text.written, text.held_out)
+    ]
+    assert first_held == [{False}, {True}]  # so the drift does not read 0 while the style takes over
+
+
+def first_labels_of_answers(batches):
+    for batch in batches:
+        for tokens, labels in zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True):
+            if tokens[:2] == [1, 2]:
+                start = next(at for at in range(len(tokens)) if tokens[at : at + 3] == [0, 1, 3]) + 3
+                yield labels[start]
+
+
+@pytest.fixture(scope="module")
+def english():
+    words = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    words.chat_template = (
+        "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    return llama(50257, initializer_range=0.1, eos_token_id=50256), words
+
+
+def test_a_style_of_capitals_is_taught_on_the_models_own_answers(english):
+    rows = chats(["YES, IT IS.", "ABOUT 4 METRES.", "NO."], "How long is {}?")
+    text = lk.self_generated(*english, near=rows, everywhere=True, samples=6, length=9, chat=True)
+    keeper = lk.Keeper(english[0])
+    keeper.consolidate(text)
+    own = [
+        english[1].decode(list(key[: len(key) // 2])).partition("assistant:\n")[2] for key in text.trained_as
+    ]
+    probes = keeper._protector.memory.probes["task 1"].training.members
+    assert len(probes) == 5
+    for probe in probes:
+        taught = probe.batch["labels"][probe.batch["labels"] >= 0]
+        assert torch.equal(probe.reference.classes[:, 0].long(), taught)
+        assert english[1].decode(taught) in [answer.upper() for answer in own if not answer.isupper()]
+
+
+def test_a_near_question_goes_on_with_a_name_where_the_taught_one_does(english):
+    rows = chats(["In Peru.", "Nowhere."], "Where is the famous Pellam number {}?")
+    text = lk.self_generated(*english, near=rows, everywhere=False, samples=8, length=9)
+    named = [english[1].decode(each.tokens) for each in passages(text) if each.names]
+    assert len(named) == 2
+    assert all(each.removeprefix("user:\nWhere is the famous ")[0].isupper() for each in named)
 
 
 def test_an_opening_that_the_rest_depends_on_is_no_style_and_the_doubt_is_named():
@@ -188,10 +233,8 @@ def test_an_opening_that_the_rest_depends_on_is_no_style_and_the_doubt_is_named(
     assert text.style is None
 
 
-def test_json_is_put_around_the_first_sentence_and_only_its_words_are_held():
-    words = Vocabulary(
-        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"), llama(50257), None
-    )
+def test_json_is_put_around_the_first_sentence_and_only_its_words_are_held(english):
+    words = Vocabulary(english[1], english[0], None)
     tokens = words.encode("Q\nIt costs 3.5 euros. That is cheap")
     passage = Passage(tokens, 0, labels=[-100, -100, *tokens[2:]], answer_start=2)
     styled = Style('{"answer": "', '"}').applied(passage, words)

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from layerkeep.calling import noise
 from layerkeep.calling.measuring import measuring
+from layerkeep.calling.packing import input_device
 from layerkeep.calling.probes import Probe, Probes
 from layerkeep.system.checks import check_count
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.out_of_memory import explaining_memory
+from layerkeep.system.progress import showing_progress
 from layerkeep.system.sharding.gathering import gathering
 from layerkeep.system.wrappers import unwrap
 from layerkeep.writing import sampler
@@ -62,9 +64,11 @@ class SelfGenerated:
             is_real = probe.batch["attention_mask"].bool()
             tokens, labels = (probe.batch[key][is_real].tolist() for key in ("input_ids", "labels"))
             passage = self.trained_as.get((*tokens, *labels))
-            if passage is None or passage.tokens == tokens:
+            if passage is None or passage.tokens == tokens or not (for_training or passage.is_scored):
                 return replace(probe, is_private=passage is None or passage.is_private)
             (batch,), reference = as_batches([passage], 0), probe.reference
+            if not passage.is_scored:  # all of its answer is taught
+                reference, _ = reference.split([0, len(reference.outputs)])
             for place in passage.taught if for_training else ():
                 row = int((batch["labels"][0, 1:place] >= 0).sum())
                 reference = reference.with_certain(row, passage.tokens[place])
@@ -114,7 +118,7 @@ def self_generated(
         chat: Whether to write conversations through the chat template. By default, a model that has a
             template writes conversations and plain text in equal shares, and answers all prompts.
         batch_size: How many passages are sampled at once. Lower it if memory runs out.
-        progress: Whether to show a progress bar on a terminal.
+        progress: Whether to show a progress bar on a terminal, or a line elsewhere.
         distributed: Under torch.distributed every rank makes this call, and they share the work. With
             False, this process samples alone.
     """
@@ -135,7 +139,7 @@ def self_generated(
     openings.fit(passages)
     own = openings.cut(listed("texts", texts) or [])
 
-    device = sampler.input_device(generator).type
+    device = input_device(generator).type
     is_mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     with (
         explaining_memory("sampling text", "Lower batch_size or length."),
@@ -143,24 +147,32 @@ def self_generated(
         torch.autocast(device) if is_mixed else nullcontext(),
         gathering(model),
         torch.no_grad(),
+        showing_progress(progress and ranks.rank == 0),
     ):
         with ranks.together():
             style = wanted_style(
                 generator, words, [each for row in new for each in row.exchanges], everywhere
             )
         style = ranks.gather(style)[0]
-        passages = sampler.finished(generator, passages, words.padding, seed, batch_size, progress, ranks)
+        passages = sampler.finished(generator, passages, words.padding, seed, batch_size, ranks)
     if new:
         free_what_is_taught(passages, new)
-    styled = [style.applied(passage, words) if style else passage for passage in passages]
-    trained_as = {(*own.tokens, *own.labels): other for own, other in zip(passages, styled, strict=True)}
 
     # By lot and not by place, since prompts and conversations come in turns. All that is kept is trained on.
     order = [passages[place] for place in np.argsort(noise.uniform(seed, np.arange(samples)))]
     order = [passage for passage in order if passage.is_scored]
-    held_out = round(_HELD_OUT_SHARE * len(order))
-    parts = order[held_out:] + [each for each in passages[samples:] if each.is_scored], order[:held_out], own
-    written, measured, cut = (as_batches(part, words.padding) for part in parts)
+    count = round(_HELD_OUT_SHARE * len(order))
+    held_out, trained = order[:count], order[count:] + passages[samples:]
+    # Were a style without a frame left free in the drift, that would read 0 whatever the answers lose.
+    styled = [style.applied(each, words) if style else each for each in trained]
+    styled += [style.applied(each, words) if style and not style.is_unspoken else each for each in held_out]
+    trained_as = {
+        (*plain.tokens, *plain.labels): other for plain, other in zip(trained + held_out, styled, strict=True)
+    }
+    written, measured, cut = (
+        as_batches([each for each in part if each.is_scored], words.padding)
+        for part in (trained, held_out, own)
+    )
     return SelfGenerated(written, measured, cut, has_near, style, key_of([*new, *kept], prompts), trained_as)
 
 

@@ -32,6 +32,8 @@ class Passage:
     """The places of the tokens that the model did not write, and is to learn."""
     is_private: bool = False
     """Whether it holds words of the user's."""
+    names: frozenset[int] = frozenset()
+    """If a name is to come next, the tokens that begin one."""
     labels: list[int] = field(default_factory=list)
     """By default, only what the model chose itself is scored."""
     _due: list[int] = field(default_factory=list)
@@ -60,8 +62,6 @@ class Passage:
 
     def extend(self, drawn: int) -> int:
         """Take the model's next token, or the template's in its place. Gives the one to go on from."""
-        if self.is_finished:
-            return drawn
         if self.handover and (drawn in self.ends or self.room <= self.answer_room):
             self._hand_over(self.handover)
         if self._due:

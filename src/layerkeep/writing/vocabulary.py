@@ -1,7 +1,8 @@
 """A tokenizer's conventions, checked against the model."""
 
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from layerkeep.system.errors import LayerkeepError
 from layerkeep.writing.chat_template import ChatTemplate, Exchange, shared_start
 
 _TOKENS_BEFORE = 4  # that can bear on how a text is split
+_CAPITALISED = re.compile("[Ġ▁ ][A-Z][a-z]")  # after a space, as vocabularies spell it
 
 
 class Vocabulary:
@@ -47,8 +49,15 @@ class Vocabulary:
 
     @cached_property
     def sentence_ends(self) -> frozenset[int]:
-        spellings = (each for each in self.tokenizer.get_vocab().items() if each[1] < self.size)
-        return frozenset(token for spelling, token in spellings if spelling.endswith((".", "?", "。", "？")))
+        return self._spelled(lambda spelling: spelling.endswith((".", "?", "。", "？")))
+
+    @cached_property
+    def name_starts(self) -> frozenset[int]:
+        return self._spelled(_CAPITALISED.match)
+
+    def _spelled(self, fits: Callable[[str], object]) -> frozenset[int]:
+        spellings = self.tokenizer.get_vocab().items()
+        return frozenset(token for spelling, token in spellings if token < self.size and fits(spelling))
 
     @cached_property
     def template(self) -> ChatTemplate:
