@@ -18,6 +18,7 @@ from layerkeep.cli.learn import learn
 from layerkeep.cli.merge import ListAfterData, merge
 from layerkeep.cli.predict import predict
 from layerkeep.cli.profile import profile
+from layerkeep.cli.protect import OptionsFirst, protect
 from layerkeep.cli.repair import repair
 from layerkeep.cli.report import report
 from layerkeep.cli.rollback import rollback
@@ -27,9 +28,13 @@ from layerkeep.cli.sweep import sweep
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *(demo, learn, classes, evaluate, compare, predict, history, rollback, export),
-    *(profile, run, sweep, report, audit, repair, merge),
+    *(profile, run, sweep, report, protect, audit, repair, merge),
 )
-_PARSERS: dict[str, type[TyperCommand]] = {"classes": PairedOptions, "merge": ListAfterData}
+_PARSERS: dict[str, type[TyperCommand]] = {
+    "classes": PairedOptions,
+    "merge": ListAfterData,
+    "protect": OptionsFirst,
+}
 for command in _COMMANDS:
     app.command(cls=_PARSERS.get(command.__name__))(command)
 

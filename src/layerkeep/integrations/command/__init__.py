@@ -1,0 +1,1 @@
+"""`layerkeep protect`. `launching` runs the command, whose Python processes begin in `startup`."""
