@@ -82,9 +82,9 @@ def test_the_command_runs_as_it_would_alone_and_nothing_is_left(tmp_path):
 @pytest.mark.parametrize(
     ("command", "status", "words"),
     [
-        (["true"], 2, "started no Python"),
+        (["true"], 2, "No Python was seen"),
         (["sh", "-c", '"$0" -I -c pass', sys.executable], 2, "-I, -E or -S"),
-        ([sys.executable, "-c", "pass"], 2, "made a Hugging Face Trainer"),
+        ([sys.executable, "-c", "pass"], 2, "no Hugging Face Trainer"),
         ([sys.executable, "-c", NOTES.format("trainer")], 2, "never began"),
         ([sys.executable, "-c", NOTES.format("protected")], 0, ""),
         ([sys.executable, "-c", f"{NOTES.format('protected')}; {NOTES.format('stopped')}"], 2, "A cause."),

@@ -26,6 +26,7 @@ def protect_trainers(run: Run) -> RemovableHandle:
     begin, protected = CallbackHandler.on_train_begin, WeakSet[CallbackHandler]()
 
     def on_train_begin(handler: CallbackHandler, *arguments: Any, **options: Any) -> Any:
+        run.note("began")
         try:
             _add_callback(handler, run.options)
             control = begin(handler, *arguments, **options)

@@ -13,18 +13,19 @@ from layerkeep.integrations.command.startup import sitecustomize
 from layerkeep.system.child_process import run_in_place
 from layerkeep.system.errors import LayerkeepError
 
-# By the furthest stage that any process has noted.
-_WHY_UNPROTECTED = {
-    "trainer": "The command made a Trainer, but its training never began.",
-    "started": (
-        "No Python process of the command that layerkeep reached made a Hugging Face Trainer. For a loop of "
-        "your own or Lightning, use a Keeper in the script."
-    ),
-}
 _OUT_OF_REACH = (
     "layerkeep cannot reach a Python that runs with -I, -E or -S, with another PYTHONPATH, in a container "
-    "or on another machine. Put `layerkeep protect --` directly before the command that trains."
+    "or on another machine."
 )
+# By the furthest stage that any process has noted.
+_WHY_UNPROTECTED = {
+    "began": "A training failed before its first step.",
+    "trainer": "The command made a Trainer, but its training never began.",
+    "started": (
+        "layerkeep saw no Hugging Face Trainer being made. A loop of your own, or Lightning, needs a Keeper "
+        f"in the script. And {_OUT_OF_REACH}"
+    ),
+}
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?")
 # Python's options up to one that makes it ignore PYTHONPATH or sitecustomize.
 _ISOLATING = re.compile(r"(?:-[bBdiOPqRsuvx]+ |-[WX] ?\S+ )*-[bBdiOPqRsuvx]*([IES])")
@@ -50,9 +51,8 @@ def _fault(notes: Path) -> str | None:
         return f"A training was stopped before its first step. {stopped.read_text('utf-8', 'replace')}"
     if (notes / "protected").exists():
         return None
-    stage = next((stage for stage in _WHY_UNPROTECTED if (notes / stage).exists()), None)
-    causes = [_WHY_UNPROTECTED[stage] if stage else "The command started no Python that layerkeep reached."]
-    return " ".join(["Nothing was protected.", *causes, *[_OUT_OF_REACH] * (stage != "trainer")])
+    causes = (cause for stage, cause in _WHY_UNPROTECTED.items() if (notes / stage).exists())
+    return f"Nothing was protected. {next(causes, f'No Python was seen to start. {_OUT_OF_REACH}')}"
 
 
 def _check_reach(command: Sequence[str]) -> None:
