@@ -1,12 +1,11 @@
-"""Greedy answers, with the chat template's opening computed once and finished answers dropped."""
+"""Greedy answers, each of which stops as soon as it is settled."""
 
 from typing import Any
 
-import torch
 from questions import Question, unwrapped
-from torch import nn
+from torch import Tensor, nn
 
-from layerkeep.writing.chat_template import shared_start
+from layerkeep.writing.decoding import decode
 
 BATCH = 96
 
@@ -35,34 +34,21 @@ def answers_to(model: nn.Module, tokenizer: Any, questions: list[Question]) -> l
     return [found[question.is_chat, question.prompt] for question in questions]
 
 
-@torch.no_grad()
 def _greedy(model: Any, tokenizer: Any, askers: list[list[Question]]) -> list[str]:
     """Each prompt has one answer, which goes on until all the questions that share it are settled."""
     rows = [prompt_tokens(tokenizer, first.prompt, first.is_chat) for first, *_ in askers]
-    shared = max(0, len(shared_start(rows)) - 1)
-    cache = None
-    if shared:
-        cache = model(input_ids=torch.tensor([rows[0][:shared]]), use_cache=True).past_key_values
-        cache.batch_repeat_interleave(len(rows))
-    width = max(map(len, rows))
-    tokens = torch.tensor([[0] * (width - len(row)) + row[shared:] for row in rows])
-    mask = torch.tensor([[1] * shared + [0] * (width - len(row)) + [1] * (len(row) - shared) for row in rows])
     written: list[list[int]] = [[] for _ in rows]
-    running = list(range(len(rows)))
-    while running:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        outputs = model(tokens, mask, positions, cache, use_cache=True, logits_to_keep=1)
-        cache, tokens = outputs.past_key_values, outputs.logits.argmax(-1)
-        going = []
-        for place, (row, token) in enumerate(zip(running, tokens[:, 0].tolist(), strict=True)):
-            if token != tokenizer.eos_token_id:
-                written[row].append(token)
-                if not all(_is_settled(each, written[row], tokenizer) for each in askers[row]):
-                    going.append(place)
-        if len(going) < len(running):
-            cache.batch_select_indices(torch.tensor(going, dtype=torch.long))
-        running = [running[place] for place in going]
-        tokens, mask = tokens[going], nn.functional.pad(mask[going], (0, 1), value=1)
+
+    def following(row: int, token: int) -> int | None:
+        if token == tokenizer.eos_token_id:
+            return None
+        written[row].append(token)
+        return None if all(_is_settled(each, written[row], tokenizer) for each in askers[row]) else token
+
+    def choose(running: list[int], logits: Tensor) -> list[int | None]:
+        return list(map(following, running, logits.argmax(-1).tolist()))
+
+    decode(model, rows, choose, 0, max(each.most_tokens for asked in askers for each in asked))
     return [tokenizer.decode(row).strip() for row in written]
 
 

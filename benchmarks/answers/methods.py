@@ -1,24 +1,25 @@
 """The methods that are compared. Each is named by its kind and its options, as in `plain:rate=3e-4`."""
 
 import ast
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import datasets
 import peft
-import torch
 from jobs import Job
+from models import load_model, load_tokenizer
 from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
-from tuning import RATE, as_tokens, tune, with_adapter
+from transformers import DataCollatorForSeq2Seq
+from tuning import RATE, arguments, as_tokens, tune, with_adapter
 
 import layerkeep as lk
 from layerkeep.integrations.transformers import KeeperCallback
 
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
 WEIGHTS = Path("runs/benchmarks/answers")
 
 
@@ -35,7 +36,7 @@ class Run:
         return WEIGHTS / f"{self.model} {'+'.join(self.jobs)} {self.method} {self.seed}.safetensors"
 
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(MODELS[self.model])
+        return load_tokenizer(self.model)
 
     def start(self) -> Any:
         """The model before this run, with a fresh adapter."""
@@ -43,7 +44,7 @@ class Run:
             method = self.method if len(self.jobs) > 2 else self.method.replace("keeping", "default")
             model = replace(self, jobs=self.jobs[:-1], method=method).end().merge_and_unload()
         else:
-            model = AutoModelForCausalLM.from_pretrained(MODELS[self.model], dtype=torch.float32)
+            model = load_model(self.model)
         return with_adapter(model, self.seed)
 
     def end(self) -> Any:
@@ -91,13 +92,37 @@ def replay(run: Run, jobs: list[Job], rows: int = 3) -> tuple[Any, None]:
     new = as_tokens(tokenizer, job.pairs)
     new *= max(1, round(len(old) * job.batch / rows / len(new)))
     old *= max(1, round(len(new) * rows / job.batch / len(old)))
-    tune(model, tokenizer, job, run.seed, rows=new + old, batch=job.batch + rows)
+    tune(model, tokenizer, job._replace(batch=job.batch + rows), run.seed, rows=new + old)
     return model, None
+
+
+def sdft(run: Run, jobs: list[Job], rate: float = RATE, **options: Any) -> tuple[Any, None]:
+    """TRL's SDFT (arXiv 2601.19897): the teacher is the base, which is shown the row's answer."""
+    from trl.experimental.sdft import SDFTConfig, SDFTTrainer
+
+    rows = [
+        {"prompt": [{"role": "user", "content": prompt}], "privileged_context": answer}
+        for prompt, answer in jobs[-1].pairs
+    ]
+    options = {
+        "teacher_prompt_template": "{prompt}\n\nAnswer like this: {privileged_context}",
+        "num_generations": 1,
+        "max_completion_length": 16,
+        "gradient_checkpointing": False,
+        "bf16": False,
+    } | options
+    with tempfile.TemporaryDirectory() as folder:
+        settings = SDFTConfig(**arguments(folder, jobs[-1], run.seed, rate), **options)
+        trainer = SDFTTrainer(
+            run.start(), settings, datasets.Dataset.from_list(rows), processing_class=run.tokenizer()
+        )
+        trainer.train()
+    return trainer.model, None
 
 
 def default(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
     model, callback = run.start(), KeeperCallback(**options)
-    drift = tune(model, run.tokenizer(), jobs[-1], run.seed, callback=callback)
+    drift = tune(model, run.tokenizer(), jobs[-1], run.seed, callbacks=[callback])
     callback.keeper.save(run.weights.with_suffix(".keeper"))
     return model, drift
 
@@ -134,5 +159,5 @@ def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
 
 METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {
     method.__name__: method
-    for method in (base, plain, wise, replay, default, keeping, general, part, by_layer, repair)
+    for method in (base, plain, wise, replay, sdft, default, keeping, general, part, by_layer, repair)
 }

@@ -51,13 +51,16 @@ def unwrapped(text: str) -> str:
     return re.sub(r'^\{"answer": "|"\}$', "", text.strip())
 
 
-def old_abilities(data: Path, split: str) -> list[Question]:
+def old_abilities(data: Path | None, split: str) -> list[Question]:
+    """Without the data folder, only those that are written here."""
     half = slice(SPLITS.index(split), None, 2)
     questions = [
         Question(group, prompt, holding(pattern))
         for group, pairs in written("everyday").items()
         for prompt, pattern in pairs[half]
     ]
+    if data is None:
+        return questions
     for row in random.Random(0).sample(rows_of(data, "known_facts/test")[half], KNOWN_FACTS):
         is_right = holding(rf"\b{re.escape(row['answer'])}\b")
         questions.append(Question("known facts", row["prompt"], is_right, 4, is_chat=False))

@@ -21,14 +21,16 @@ from questions import SPLITS
 RECORDS = Path(__file__).with_name("records.jsonl")
 
 
-def record(identity: dict, data: Path, records: Path) -> None:
+def record(identity: dict, data: Path | None, records: Path) -> None:
     import packing
+    import torch
     from answering import answers_to, is_right
     from jobs import JOBS
     from methods import Run
     from questions import old_abilities
 
-    packing.install()
+    if not torch.accelerator.is_available():
+        packing.install()
     run = Run(identity["model"], tuple(identity["job"].split("+")), identity["method"], identity["seed"])
     jobs = [JOBS[name](data, identity["split"]) for name in run.jobs]
     started = time.process_time()
@@ -48,14 +50,17 @@ def record(identity: dict, data: Path, records: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument(
+        "--data", type=Path, help="without it, only facts and decline run, on fewer questions"
+    )
     parser.add_argument("--jobs", nargs="+", required=True)
     parser.add_argument("--methods", nargs="+", default=["base", "plain", "default"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--model", default="135M")
+    parser.add_argument("--model", default="135M", help="135M, 360M, or with random weights tiny or 8B")
     parser.add_argument("--split", choices=SPLITS, default="test")
     parser.add_argument("--records", type=Path, default=RECORDS)
     options = parser.parse_args()
+    options.records.parent.mkdir(parents=True, exist_ok=True)
     options.records.touch()
     for seed, job, method in itertools.product(options.seeds, options.jobs, options.methods):
         identity = {

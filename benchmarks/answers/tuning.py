@@ -1,6 +1,7 @@
 """One LoRA tuning under Trainer, with or without protection."""
 
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import peft
@@ -26,30 +27,40 @@ def with_adapter(model: Any, seed: int) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
 
 
+def arguments(folder: str, job: Job, seed: int, rate: float) -> dict[str, Any]:
+    return {
+        "output_dir": folder,
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.batch,
+        "learning_rate": rate,
+        "seed": seed,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+        "report_to": [],
+    }
+
+
 def tune(
-    model: Any, tokenizer: Any, job: Job, seed: int, rate: float = RATE, callback: Any = None, **more: Any
+    model: Any,
+    tokenizer: Any,
+    job: Job,
+    seed: int,
+    rate: float = RATE,
+    callbacks: Sequence[Any] = (),
+    rows: list[dict[str, list[int]]] | None = None,
+    **more: Any,
 ) -> float | None:
-    """Gives the last drift that was logged. `more` may replace the job's `rows` and `batch`."""
+    """Gives the last drift that was logged. `rows` replace the job's, and `more` are the trainer's."""
     with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            max_steps=job.steps,
-            per_device_train_batch_size=more.get("batch", job.batch),
-            learning_rate=rate,
-            seed=seed,
-            save_strategy="no",
-            logging_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-            report_to=[],
-        )
         trainer = transformers.Trainer(
             model,
-            arguments,
+            transformers.TrainingArguments(**arguments(folder, job, seed, rate) | more),
             transformers.DataCollatorForSeq2Seq(tokenizer),
-            more.get("rows") or as_tokens(tokenizer, job.pairs),
+            rows or as_tokens(tokenizer, job.pairs),
             processing_class=tokenizer,
-            callbacks=[callback] if callback else [],
+            callbacks=list(callbacks),
         )
         trainer.train()
     return trainer.state.log_history[-1].get("drift")

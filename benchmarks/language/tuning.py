@@ -1,8 +1,4 @@
-"""A plain LoRA tuning, as the benchmarks of costs and of the audit take it."""
-
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""A plain LoRA tuning, as the benchmark of the repair takes it."""
 
 import peft
 import torch
@@ -10,14 +6,6 @@ from settings import Setting
 from texts import UNSCORED, Batch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
-
-
-@contextmanager
-def timed(seconds: dict[str, float], name: str) -> Iterator[None]:
-    """Processor time, which other programs on the machine do not inflate."""
-    start = time.process_time()
-    yield
-    seconds[name] = round(time.process_time() - start, 2)
 
 
 def load_model(setting: Setting) -> nn.Module:
