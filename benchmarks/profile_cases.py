@@ -24,20 +24,26 @@ class Logits(nn.Module):
         return self.model(images).logits
 
 
-def build(name):
-    """Pretrained ResNet-18, or the first four blocks of DINOv2's pretrained ViT-S/14 under a new head."""
+def build(name, pretrained=True):
+    """ResNet-18, the first four blocks of DINOv2's ViT-S/14 under a new head, or a tiny untrained ResNet."""
     torch.manual_seed(0)
+    if name == "tiny":
+        block = timm.models.resnet.BasicBlock
+        return timm.models.ResNet(block, (1, 1, 1, 1), channels=(8,) * 4, zero_init_last=False).eval()
     if name == "resnet18":
-        return timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    # The peers cannot differentiate the default fused attention twice.
-    model = transformers.AutoModelForImageClassification.from_pretrained(
-        "facebook/dinov2-small",
-        num_labels=1000,
-        num_hidden_layers=4,
-        out_features=["stage4"],
-        out_indices=[4],
-        attn_implementation="eager",
-    )
+        return timm.create_model("resnet18.a1_in1k", pretrained=pretrained, zero_init_last=False).eval()
+    settings = {
+        "num_labels": 1000,
+        "num_hidden_layers": 4,
+        "out_features": ["stage4"],
+        "out_indices": [4],
+        "attn_implementation": "eager",  # the peers cannot differentiate the fused attention twice
+    }
+    classifier = transformers.Dinov2ForImageClassification
+    if pretrained:
+        model = classifier.from_pretrained("facebook/dinov2-small", **settings)
+    else:
+        model = classifier(transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, **settings))
     model.dinov2.embeddings.mask_token.requires_grad_(False)  # nor can they take an unused parameter
     return Logits(model).eval()
 
@@ -55,6 +61,12 @@ def imagenet_batch(path, start, samples, pixels):
     rows = pq.read_table(path).slice(start, samples).to_pylist()
     images = [prepare(Image.open(io.BytesIO(row["image"]["bytes"])).convert("RGB")) for row in rows]
     return torch.stack(images), torch.tensor([row["label"] for row in rows])
+
+
+def random_batch(start, samples, pixels):
+    generator = torch.Generator().manual_seed(start)
+    images = torch.randn(samples, 3, pixels, pixels, generator=generator)
+    return images, torch.randint(1000, (samples,), generator=generator)
 
 
 def machine():

@@ -37,18 +37,6 @@ def with_curvlinops(model, batch, ncv, tol):
     return float(eigsh(operator, k=1, which="LA", ncv=ncv, tol=tol, v0=start, return_eigenvectors=False)[0])
 
 
-def with_paper_recipe(model, batch, steps):
-    """Power steps by stock double backward. The layer's graph is recorded once, which favours it."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(F.cross_entropy(model(batch[0]), batch[1]), parameters, create_graph=True)
-    product = [torch.randn_like(parameter) for parameter in parameters]
-    for _ in range(steps):
-        length = torch.nn.utils.get_total_norm(product)
-        vector = [part / length for part in product]
-        product = torch.autograd.grad(gradients, parameters, vector, retain_graph=True)
-    return sum((one * other).sum() for one, other in zip(vector, product, strict=True)).item()
-
-
 _STEPS = (*range(3, 17), 18, 20, 25, 30)
 
 
@@ -61,9 +49,7 @@ def curvlinops_ladder(fewest_steps):
     return [partial(with_curvlinops, ncv=n, tol=1) for n in _STEPS if n >= fewest_steps]
 
 
-PEERS = ("PyHessian", "hessian-eigenthings", "curvlinops")
 PYHESSIAN = [
     partial(with_pyhessian, tol=tol) for tol in (0.1, 0.05, 0.02, 0.01, 5e-3, 2e-3, 1e-3, 1e-4, 1e-5)
 ]
 CURVLINOPS_BY_TOLERANCE = [partial(with_curvlinops, ncv=4, tol=tol) for tol in (0.2, 0.1, 0.05, 0.02, 0.01)]
-PAPER_RECIPE = partial(with_paper_recipe, steps=15)

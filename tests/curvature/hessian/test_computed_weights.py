@@ -104,6 +104,20 @@ def test_a_wrong_second_derivative_is_named(first):
         lk.profile(model, batches, forward=lambda model, batch: model[1](first(model[0], batch[0])))
 
 
+def test_a_wrong_second_derivative_is_named_among_many_kinks():
+    first = nn.Conv2d(3, 16, 3, bias=False)
+    stages = [
+        part for _ in range(3) for part in (nn.ReLU(inplace=True), nn.MaxPool2d(2, 1), nn.Conv2d(16, 16, 3))
+    ]
+    model = nn.Sequential(first, *stages, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 3))
+
+    def forward(model, batch):
+        return model[1:](F.conv2d(batch[0], first.weight / first.weight.norm().detach()))
+
+    with pytest.warns(lk.LayerkeepWarning, match=r"'0'.*finite differences"):
+        lk.profile(model, [(torch.randn(2, 3, 48, 48), torch.tensor([0, 1]))], forward=forward, tolerance=0.5)
+
+
 def test_dora_under_a_checkpoint_is_named():
     def forward(model, batch):
         return checkpoint(model, batch[0], use_reentrant=False)

@@ -69,9 +69,32 @@ def test_the_output_can_be_changed_in_place():
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 3, 1), (7, 2, 3), (2, 5, 2)]
 )
-def test_convolution_on_maps_smaller_than_the_kernel(size, kernel, stride, padding):
-    inputs = random(2, 2, *size), random(3, 2, kernel, kernel)
+@pytest.mark.parametrize("channels", [3, 24])
+def test_convolution_on_maps_smaller_than_the_kernel(size, kernel, stride, padding, channels):
+    inputs = random(2, 2, *size), random(channels, 2, kernel, kernel)
     assert_like_stock(lambda x, w: F.conv2d(x, w, stride=stride, padding=padding), *inputs)
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("settings", [{"padding": 1}, {"padding": 2, "dilation": 2}, {"stride": 2}])
+def test_a_wide_convolution_on_few_positions_is_a_matrix_product(axes, settings):
+    def convolve(*parts):
+        return [F.conv1d, F.conv2d, F.conv3d][axes - 1](*parts, **settings).relu_()
+
+    inputs = random(3, 2, *[2] * axes), random(32, 2, *[2] * axes), random(32)
+    assert_like_stock(convolve, *inputs)
+    with FastConvolutions():
+        assert "MmBackward0" in str(nodes(convolve(*inputs).grad_fn))
+
+
+def test_a_frozen_wide_convolution_in_half_precision_is_widened():
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), nn.Conv2d(2, 16, 3, padding=1), nn.Tanh(), nn.Flatten()
+    ).bfloat16()
+    model[1].requires_grad_(False)
+    x, y = torch.randn(4, 1, 1, 2).bfloat16(), torch.randint(32, (4,))
+    found = lk.profile(model, [(x, y)], layers="module", tolerance=1e-4).eigenvalues
+    assert found == pytest.approx(DenseHessian(model.float(), x.float(), y, "module").eigenvalues(), rel=1e-3)
 
 
 def test_convolution_down_to_one_position_of_one_sample():

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from layerkeep.curvature.hessian.small_maps import by_patches, has_small_maps
+
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 _INPUT, _WEIGHT, _OUTPUT = range(3)
 
@@ -39,10 +41,40 @@ class FastConvolutions(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _CONVOLUTIONS and torch.is_grad_enabled() and args and type(args[0]) is Tensor:
-            result = _convolution(*args, **kwargs) if self._under_hooks or not may_be_replayed() else None
+            result = (
+                self._convolution(*args, **kwargs) if self._under_hooks or not may_be_replayed() else None
+            )
             if result is not None:
                 return result
         return func(*args, **kwargs)
+
+    def _convolution(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        """As `conv1d`, `conv2d` and `conv3d`; None for padding by name and for unbatched input."""
+        if isinstance(padding, str) or input.ndim != weight.ndim:
+            return None
+        axes = weight.ndim - 2
+
+        def by_axis(setting: int | Sequence[int]) -> list[int]:
+            return [setting] * axes if isinstance(setting, int) else list(setting) * (axes // len(setting))
+
+        geometry = _Geometry(
+            input.shape, weight.shape, by_axis(stride), by_axis(padding), by_axis(dilation), groups
+        )
+        # A pass under hooks counts the bytes of a sample, and the patches do not grow with many samples.
+        if groups == 1 and not self._under_hooks and has_small_maps(input, weight, geometry.stride):
+            output = by_patches(geometry.convolve, input, weight)
+        else:
+            output = _differentiable(geometry, _OUTPUT, {_INPUT: input, _WEIGHT: weight})
+        return output if bias is None else output.add_(bias.view((-1,) + (1,) * axes))
 
 
 def may_be_replayed() -> bool:
@@ -54,30 +86,6 @@ def may_be_replayed() -> bool:
         return True
 
 
-def _convolution(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    """As `conv1d`, `conv2d` and `conv3d`; None for padding by name and for unbatched input."""
-    if isinstance(padding, str) or input.ndim != weight.ndim:
-        return None
-    axes = weight.ndim - 2
-
-    def by_axis(setting: int | Sequence[int]) -> list[int]:
-        return [setting] * axes if isinstance(setting, int) else list(setting) * (axes // len(setting))
-
-    geometry = _Geometry(
-        input.shape, weight.shape, by_axis(stride), by_axis(padding), by_axis(dilation), groups
-    )
-    output = _differentiable(geometry, _OUTPUT, {_INPUT: input, _WEIGHT: weight})
-    return output if bias is None else output.add_(bias.view((-1,) + (1,) * axes))
-
-
 @dataclass(frozen=True)
 class _Geometry:
     input_shape: torch.Size
@@ -87,16 +95,22 @@ class _Geometry:
     dilation: Sequence[int]
     groups: int
 
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
+
+    def convolve(self, input: Tensor, weight: Tensor) -> Tensor:
+        return torch.convolution(input, weight, None, *self._settings)
+
     def compute(self, slot: int, known: dict[int, Tensor]) -> Tensor:
         """The output, or the gradient for the input or the weight, from the other two."""
-        settings = (self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups)
         if slot == _OUTPUT:
-            return torch.convolution(known[_INPUT], known[_WEIGHT], None, *settings)
+            return self.convolve(known[_INPUT], known[_WEIGHT])
         x = known[_INPUT] if slot == _WEIGHT else known[_OUTPUT].new_empty(self.input_shape)
         weight = known[_WEIGHT] if slot == _INPUT else known[_OUTPUT].new_empty(self.weight_shape)
         wanted = [slot == _INPUT, slot == _WEIGHT, False]
         result: Tensor = torch.ops.aten.convolution_backward(
-            known[_OUTPUT], x, weight, None, *settings, wanted
+            known[_OUTPUT], x, weight, None, *self._settings, wanted
         )[slot]
         return result
 
