@@ -8,6 +8,7 @@ from layerkeep.system.text_table import number, table
 from layerkeep.system.user_text import printable
 
 _SHOWN_CHARACTERS = 48
+_ENOUGH_NEIGHBOURS = 0.9
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,13 @@ class Audit:
 
     drift: float
     """The mean KL divergence from the base's predictions to the tuned model's, in nats a sample or token."""
+    likelihood: str
+    """Under which the outputs were read. With "cosine" the drift is 1 - cosine."""
     interval: tuple[float, float] | None
     """Its 95% confidence interval over the samples; None for a single one."""
     samples: int
     self_generated: bool
-    """Whether the base wrote the old text itself."""
+    """Whether the inputs only stand in for old ones, as text does that the base wrote itself."""
     layers: dict[str, float]
     """`drift`, shared among the layers in proportion to `alone`."""
     alone: dict[str, float]
@@ -48,6 +51,8 @@ class Audit:
     """Before and after, for a classifier on data with labels."""
     perplexity: tuple[float, float] | None
     """Before and after, for a language model on text that it did not write itself."""
+    neighbours: float | None
+    """For an embedder: the share of an input's nearest old vectors, up to 10, that its new vector finds."""
 
     @property
     def fragility(self) -> dict[str, float | None]:
@@ -60,6 +65,12 @@ class Audit:
         inputs = ("self-generated passage" if self.self_generated else "sample") + "s" * (self.samples != 1)
         spread = f" (95% interval: {' to '.join(map(number, self.interval))})" if self.interval else ""
         lines = [f"The drift is {number(self.drift)} nats{spread}, on {self.samples} {inputs}."]
+        lines.append(f"The likelihood is {self.likelihood}.")
+        if self.neighbours is not None:
+            advice = (
+                "An index can stay." if self.neighbours >= _ENOUGH_NEIGHBOURS else "Build any index again."
+            )
+            lines.append(f"New queries find {self.neighbours:.0%} of their nearest old vectors. {advice}")
         if self.accuracy:
             lines.append("The accuracy went from {:.1%} to {:.1%}.".format(*self.accuracy))
         if self.perplexity:
@@ -86,7 +97,7 @@ class Audit:
             for name in self.layers
         ]
         changes = [
-            [_end_of(change.input), number(change.drift), printable(change.before), printable(change.after)]
+            [_end_of(change.input), number(change.drift), _start_of(change.before), _start_of(change.after)]
             for change in self.changes
         ]
         parts = ["\n".join(self.verdict), table(["layer", *columns], layers)]
@@ -102,6 +113,11 @@ def layer_columns(audit: Audit) -> dict[str, Mapping[str, float | None]]:
     if audit.eigenvalues:
         columns["top eigenvalue"] = audit.eigenvalues
     return columns
+
+
+def _start_of(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 1]}…"
 
 
 def _end_of(text: str) -> str:

@@ -17,10 +17,10 @@ from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward
 from layerkeep.kinds import kind_of, objective_of
 from layerkeep.kinds.classifier import class_names
+from layerkeep.kinds.stand_ins import StandIns
 from layerkeep.layers import LayerSpec
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.writing.generation import SelfGenerated
 
 _PASSAGES, _SAMPLES = 64, 1000
 # Each layer takes a pass of its own, so these are fewer.
@@ -49,7 +49,7 @@ def audit(
         base: The model before the fine-tuning.
         tuned: The model after it: a whole one, or a PEFT model.
         data: Batches of old inputs, best ones that the base was not trained on. Labels are optional.
-            Without data, a language model writes its own.
+            Without data, a language model writes its own, and an embedder of text gets general ones.
         tokenizer: Lets a language model write, and shows tokens as text.
         classes: The names of a classifier's outputs; by default those in its configuration.
         samples: How many to draw: by default 64 passages of text, or 1,000 other samples.
@@ -57,7 +57,8 @@ def audit(
         eigenvalues: Also find each layer's top Hessian eigenvalue. That needs labels, and takes far longer.
         seed: For the draw, and for the text that is written.
         forward: (model, batch) -> outputs, for any other call or to select a head.
-        likelihood: As in `Keeper.consolidate`. Without labels, it is "categorical" by default.
+        likelihood: As in `Keeper.consolidate`. A stock model needs none. Any other's row for each sample is
+            read as "categorical" where there are no labels, unless it looks like an embedding.
 
     Examples:
         Only the second layer is changed, so all of the drift is its own.
@@ -80,19 +81,28 @@ def audit(
     after = objective_of(update.model, forward, before.likelihood)
 
     kind = kind_of(update.base, before.likelihood)
-    both = SideBySide(before, after, kind, tokenizer, classes or class_names(update.model))
+    both = SideBySide(
+        before,
+        after,
+        kind,
+        getattr(update.base, "tokenizer", None) if tokenizer is None else tokenizer,
+        classes or class_names(update.model),
+    )
     with measuring(update.base), measuring(update.model):
         for chunk in sample:
             both.add(chunk)
+        changes = sorted(both.changes, key=lambda change: (-change.drift, change.index))
+        shown = both.with_whole_answers([each for each in changes[:_CHANGES] if each.drift > 0], sample)
     drift, interval = both.drift()
-    changes = sorted(both.changes, key=lambda change: (-change.drift, change.index))
 
     few = sample.part(0, _PASSAGES_BY_LAYER if kind.writes_text else _SAMPLES_BY_LAYER)
     found = by_layer.layers_of(update, after, few, layers)
     alone = by_layer.drifts_alone(update, after, few, found, seed)
-    total, is_generated = sum(alone.values()), isinstance(data, SelfGenerated)
+    total, is_generated = sum(alone.values()), isinstance(data, StandIns)
     return Audit(
         drift=drift,
+        likelihood=str(before.likelihood),
+        neighbours=both.neighbours.kept(),
         interval=interval,
         samples=len(changes),
         self_generated=is_generated,
@@ -100,8 +110,8 @@ def audit(
         alone=alone,
         moved={layer.name: by_layer.distance(update, layer) for layer in found},
         eigenvalues=by_layer.eigenvalues_of(update, after, few, found, seed) if eigenvalues else None,
-        changes=[change for change in changes[:_CHANGES] if change.drift > 0],
-        accuracy=both.accuracy() if kind.score == "accuracy" else None,
+        changes=shown,
+        accuracy=both.accuracy() if kind.score == "accuracy" and not is_generated else None,
         perplexity=both.perplexity() if kind.score == "perplexity" and not is_generated else None,
     )
 

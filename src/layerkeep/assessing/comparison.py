@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ from scipy import stats
 
 from layerkeep.assessing.audit_result import Change
 from layerkeep.assessing.inputs import NOTHING_SCORED
+from layerkeep.assessing.neighbours import Neighbours
 from layerkeep.calling.likelihoods import Categorical
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.prediction import Prediction
 from layerkeep.calling.reference import Reference
-from layerkeep.calling.sampling import Chunk
+from layerkeep.calling.sampling import Chunk, Sample
 from layerkeep.kinds.kind import Kind
 from layerkeep.system.errors import LayerkeepError
 
@@ -30,6 +31,7 @@ class SideBySide:
     tokenizer: Any
     classes: Sequence[str] | None
     changes: list[Change] = field(default_factory=list)
+    neighbours: Neighbours = field(default_factory=Neighbours)
     _units: list[int] = field(default_factory=list)
     _labelled: int = 0
     _hits: Any = field(default_factory=lambda: np.zeros(2))
@@ -54,6 +56,31 @@ class SideBySide:
             )
             self.changes.append(Change(int(chunk.indices[owner]), *shown, *answers))
             self._units.append(len(own))
+            if old.likelihood == "cosine":
+                self.neighbours.add(int(chunk.indices[owner]), rows[own], new.scored.rows[own])
+
+    @torch.no_grad()
+    def with_whole_answers(self, changes: Sequence[Change], sample: Sample) -> list[Change]:
+        """Where the kind can show them. An embedder's answer is the nearest of the other inputs."""
+        inputs = {change.index: change.input for change in self.changes}
+        answers = {
+            index: [f"nearest to {inputs[other]}" for other in pair]
+            for index, pair in self.neighbours.nearest().items()
+        }
+        wanted = {change.index for change in changes} - answers.keys()
+        for chunk in sample:
+            for row in np.flatnonzero(np.isin(chunk.indices, list(wanted))).tolist():
+                one = chunk.take([row]).batch
+                found = [
+                    self.kind.whole_answer(each, one, self.tokenizer, self.classes)
+                    for each in (self.before, self.after)
+                ]
+                if found[0] != found[1]:  # otherwise the position that changed most says more
+                    answers[int(chunk.indices[row])] = list(map(str, found))
+        return [
+            replace(change, before=pair[0], after=pair[1]) if (pair := answers.get(change.index)) else change
+            for change in changes
+        ]
 
     def drift(self) -> tuple[float, tuple[float, float] | None]:
         """The mean, and its interval. Tokens of one passage are not independent, so passages are counted."""

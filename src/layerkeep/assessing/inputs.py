@@ -27,15 +27,15 @@ def drawn(
     forward: Forward | None,
     likelihood: str | None,
 ) -> tuple[Objective, Sample]:
-    """Without labels or a word on the likelihood, the outputs are read as the logits of classes."""
+    """Without labels or a word on the likelihood, a row for each sample is read as logits."""
     objective, sample = first_call(model, data, samples, seed, forward, likelihood)
     objective.survey(chunk.batch for chunk in sample)
     with explained_misfit(), measuring(model), torch.no_grad():
         batch = sample.first(1).batch
         if not objective.has_likelihood(batch):
             prediction = objective.predict(batch)
-            if prediction.targets is None and prediction.outputs.ndim == 2:
-                objective.likelihood = "categorical"
+            if prediction.targets is None:
+                objective.assume_logits(prediction)
             prediction.scored  # noqa: B018 (it explains what is ambiguous or does not fit)
     return objective, sample
 

@@ -54,7 +54,7 @@ def checked_base(base: Any, tuned: nn.Module) -> nn.Module:
 
 def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
     """`resize_token_embeddings(len(tokenizer))` cuts off a language model's spare rows. The base follows."""
-    if all(kind_of(model).writes_text for model in (base, tuned)):
+    if all(kind.writes_text and kind.content != "audio" for kind in map(kind_of, (base, tuned))):
         before, after = (len(model.get_input_embeddings().weight) for model in (base, tuned))
         if (1 - _MOST_PADDING) * before <= after < before:
             with same_random_numbers(base):

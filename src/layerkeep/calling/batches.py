@@ -73,6 +73,12 @@ def take_rows(batch: Batch, rows: Sequence[int]) -> Batch:
     return map_leaves(take, batch, into_entries=False)
 
 
+def in_batches(batch: Batch, size: int = 16) -> list[Batch]:
+    """One large batch as several of at most `size` samples."""
+    rows = range(batch_size(batch))
+    return [take_rows(batch, rows[start : start + size]) for start in rows[::size]]
+
+
 def uncut_shapes(batch: Batch) -> list[tuple[int, ...]]:
     """The shapes of the tensors that `take_rows` leaves whole, as constants of the batch."""
     size, parts = batch_size(batch), leaves(batch, into_entries=False)

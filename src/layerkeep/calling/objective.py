@@ -1,7 +1,6 @@
 """From a user's batch to the model's prediction."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -16,16 +15,18 @@ from layerkeep.calling.batches import (
     Entries,
     batch_size,
     count_elements,
+    is_column,
     leaves,
     take_rows,
     to_device,
     uncut_shapes,
 )
 from layerkeep.calling.layout_advice import layout_advice
-from layerkeep.calling.likelihoods import FAMILIES, Family
+from layerkeep.calling.likelihoods import AND, FAMILIES, Family, check_likelihood, family_of
+from layerkeep.calling.outputs import aligned, all_outputs, are_unit_vectors
 from layerkeep.calling.prediction import Loss, Prediction, output_tensor
 from layerkeep.calling.sampling import Sample
-from layerkeep.system.errors import LayerkeepError, unknown_choice
+from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.out_of_memory import raise_if_out_of_memory
 from layerkeep.system.wrappers import unwrap
 
@@ -44,8 +45,19 @@ class Reading(Protocol):
 
     @property
     def likelihood(self) -> str | None: ...
+    @property
+    def has_own_outputs(self) -> bool: ...
+    @property
+    def reads_labels(self) -> bool: ...
+    def usual_likelihood(self, outputs: Tensor, targets: Any) -> str | None: ...
+    def may_be_logits(self, outputs: Tensor) -> bool: ...
+    def is_incomplete(self, batch: Batch) -> bool: ...
+    def completed(self, model: nn.Module, batch: Batch) -> Batch: ...
     def arguments(self, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
-    def outputs(self, result: Any) -> Tensor: ...
+    def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any: ...
+    def outputs(self, result: Any) -> Tensor | Sequence[Tensor]: ...
+    def without_padding(self, outputs: Tensor, batch: Mapping[str, Any]) -> Tensor: ...
+    def at_positions(self, by_position: Tensor, outputs: Tensor) -> Tensor: ...
     def targets(self, batch: Mapping[str, Any]) -> Any: ...
     def mask(self, batch: Mapping[str, Any]) -> Tensor | None: ...
 
@@ -61,8 +73,8 @@ class Objective:
         likelihood: str | None = None,
         loss: Loss | None = None,
     ) -> None:
-        if likelihood is not None and likelihood not in FAMILIES:
-            raise unknown_choice("likelihood", likelihood, FAMILIES)
+        if likelihood is not None:
+            check_likelihood(likelihood)
         for name, function in (("forward", forward), ("loss", loss)):
             if function is not None and not callable(function):
                 raise LayerkeepError(f"{name}= must be a function; got {function!r}.")
@@ -73,6 +85,7 @@ class Objective:
         self._reading = reading
         self._virtual_tokens = virtual_tokens(self.model)
         self._has_unbounded_targets = False
+        self._widths: list[int] = []
 
     def survey(self, batches: Iterable[Batch]) -> None:
         """Look at all the targets, so that inferring the likelihood does not hang on the first batch."""
@@ -95,10 +108,12 @@ class Objective:
         targets, mask = _targets_of(batch), None
         if isinstance(batch, Mapping):
             mask = self._reading.mask(batch)
+            if not self._loss and (not self._reading.reads_labels or _are_annotations(targets)):
+                targets = None
             targets = self._reading.targets(batch) if targets is None else targets
         return Prediction(
             result,
-            output_tensor if self._forward else self._reading.outputs,
+            lambda returned: self._outputs(returned, inputs),
             targets,
             batch_size(batch),
             mask,
@@ -106,7 +121,25 @@ class Objective:
             self._name_likelihood,
             lambda: layout_advice(self.model, batch),
             self._virtual_tokens,
+            self._reading.at_positions,
         )
+
+    @property
+    def _kind_knows_outputs(self) -> bool:
+        return self._reading.has_own_outputs and not self._forward
+
+    def _outputs(self, result: Any, batch: Batch) -> list[Tensor]:
+        found: Tensor | Sequence[Tensor]
+        if self._kind_knows_outputs:
+            found = self._reading.outputs(result)
+        else:
+            found = all_outputs(result) if AND in (self.likelihood or "") else output_tensor(result)
+        if isinstance(found, Tensor):
+            by_key = batch if isinstance(batch, Mapping) else {}
+            return [self._reading.without_padding(found, by_key) if self._kind_knows_outputs else found]
+        parts = aligned(found, self.likelihood or self._reading.likelihood or "")
+        self._widths = [part.shape[-1] for part in parts]
+        return parts
 
     def predict_rows(self, batch: Batch, rows: Sequence[int]) -> Prediction:
         """For a first call on part of a batch, which fails if its tensors cannot be cut into samples."""
@@ -132,18 +165,42 @@ class Objective:
         return True
 
     def in_small_chunks(self, sample: Sample) -> Sample:
-        """The same samples, in chunks whose outputs stay within a fixed size."""
+        """The same samples, ready for the model, in chunks whose outputs stay within a fixed size."""
         limit = None
         with sample.ranks.together():
+            if not self._forward and any(
+                self._reading.is_incomplete(each.batch) for each in islice(sample, 1)
+            ):
+                with torch.no_grad():
+                    sample = sample.mapped(self._completed)
             for chunk in islice(sample, 1):
                 rows = range(min(2, len(chunk.indices)))
                 few, result = chunk.take(rows).batch, self.predict_rows(chunk.batch, rows).result
+                self._warn_of_uncounted(result, len(rows))
                 # What a custom loss is given need not be a tensor.
                 outputs = [part for part in leaves(result) if isinstance(part, Tensor)]
                 if size := max((part.numel() for part in outputs), default=0):
                     room = _MOST_OUTPUTS.get(outputs[0].device.type, _MOST_OUTPUTS_ON_A_DEVICE)
                     limit = room * count_elements(few) // size
         return replace(sample, most_elements=limit)
+
+    def _completed(self, batch: Batch) -> Batch:
+        return self._reading.completed(self.model, batch) if self._reading.is_incomplete(batch) else batch
+
+    def _warn_of_uncounted(self, result: Any, size: int) -> None:
+        count = sum(len(part) == size for part in all_outputs(result))
+        if count > 1 and not (self._loss or self._kind_knows_outputs or AND in (self.likelihood or "")):
+            warn(
+                f"The model gives {count} outputs, and only one is counted, so a change in the others goes "
+                f"unseen. Name a likelihood for each, as in likelihood={AND.join(['categorical'] * count)!r}, "
+                "or pass forward= that returns only what counts."
+            )
+
+    def assume_logits(self, prediction: Prediction) -> None:
+        """Where nothing tells the likelihood: a row for each sample, unless it looks like an embedding."""
+        outputs = prediction.outputs
+        if outputs.ndim == 2 and not are_unit_vectors(outputs) and self._reading.may_be_logits(outputs):
+            self.likelihood = "categorical"
 
     def has_likelihood(self, batch: Batch) -> bool:
         """Whether the outputs can be read as a distribution, which a custom loss does not need."""
@@ -163,8 +220,8 @@ class Objective:
 
     @property
     def family(self) -> Family:
-        """The likelihood's, once that is known."""
-        return FAMILIES[self.likelihood or ""]
+        """The likelihood's, once that is known. Several outputs are cut as in the last prediction."""
+        return family_of(self.likelihood or "", self._widths)
 
     def _call(self, batch: Batch) -> Any:
         if isinstance(batch, tuple | list) and len(batch) > 2:
@@ -176,15 +233,7 @@ class Objective:
         if not isinstance(inputs, Mapping):
             are_arguments = isinstance(inputs, tuple | list) and not isinstance(inputs, Entries)
             return self.model(*inputs) if are_arguments else self.model(inputs)
-        arguments = self._reading.arguments(self.model, inputs)
-        try:
-            inspect.signature(self.model.forward).bind(**arguments)
-        except TypeError as error:
-            raise LayerkeepError(
-                f"The model cannot be called with the batch's keys {list(arguments)}: {error}. "
-                "Pass forward=lambda model, batch: ... to say how it is called."
-            ) from error
-        return self.model(**arguments)
+        return self._reading.call(self.model, self._reading.arguments(self.model, inputs))
 
     def _name_likelihood(self, prediction: Prediction) -> str:
         if self.likelihood is None:
@@ -194,8 +243,15 @@ class Objective:
     def _infer(self, outputs: Tensor, targets: Any) -> str:
         # A user's module or forward= may make something else of what the model inside it returns.
         declared, is_by_token = self._reading.likelihood, outputs.ndim == 3
+        if self._forward and self._reading.has_own_outputs:
+            declared = None
         if declared and (is_by_token if declared.endswith("-lm") else not (is_by_token and self._forward)):
             return declared
+        if are_unit_vectors(outputs) and getattr(targets, "shape", None) != outputs.shape:
+            raise LayerkeepError(
+                "The outputs are vectors of length 1, and so no logits. For an embedding, pass "
+                "likelihood='cosine'."
+            )
         if isinstance(targets, list):
             # They may be strings, or a dict for each sample.
             with contextlib.suppress(TypeError, ValueError, RuntimeError):
@@ -213,6 +269,8 @@ class Objective:
                 not targets.is_floating_point() and not is_unbounded and outputs[0].numel() == 1
             ):
                 return "bernoulli"
+        if not (self._forward or self._loss) and (usual := self._reading.usual_likelihood(outputs, targets)):
+            return usual
         raise LayerkeepError(
             f"The likelihood is ambiguous for outputs of shape {tuple(outputs.shape)} and {described}. "
             f"Pass likelihood= one of: {', '.join(FAMILIES)}."
@@ -222,7 +280,13 @@ class Objective:
 def _targets_of(batch: Batch) -> Any:
     if isinstance(batch, Mapping):
         return next((batch[key] for key in TARGET_KEYS if key in batch), None)
-    return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    is_pair = isinstance(batch, tuple | list) and len(batch) > 1 and not is_column(batch)
+    return batch[1] if is_pair else None
+
+
+def _are_annotations(targets: Any) -> bool:
+    """A mapping for each sample, such as a detector's objects, which no likelihood takes as targets."""
+    return isinstance(targets, list) and bool(targets) and isinstance(targets[0], Mapping)
 
 
 def _is_unbounded(targets: Any) -> bool:

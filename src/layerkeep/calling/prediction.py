@@ -1,7 +1,7 @@
 """A model's outputs on one batch, read as a distribution over the targets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from layerkeep.calling import noise
-from layerkeep.calling.likelihoods import FAMILIES, Family, Uniforms
+from layerkeep.calling.likelihoods import AND, Family, Uniforms, family_of
 from layerkeep.system.devices import sent_to
 from layerkeep.system.errors import LayerkeepError, NotFiniteError
 from layerkeep.system.out_of_memory import raise_if_out_of_memory
@@ -56,7 +56,8 @@ class Scored(NamedTuple):
 class Prediction:
     result: Any
     """What the model returned."""
-    choose_outputs: Callable[[Any], Tensor]
+    choose_outputs: Callable[[Any], Sequence[Tensor]]
+    """Gives one tensor, or several that are `aligned`."""
     targets: Any
     size: int
     attention_mask: Tensor | None
@@ -64,10 +65,16 @@ class Prediction:
     name_likelihood: Callable[["Prediction"], str]
     layout_advice: Callable[[], str]
     virtual_tokens: int
+    at_positions: Callable[[Tensor, Tensor], Tensor]
+    """Takes targets or a mask from the positions of the inputs to those of the outputs."""
+
+    @cached_property
+    def parts(self) -> Sequence[Tensor]:
+        return self.choose_outputs(self.result)
 
     @cached_property
     def outputs(self) -> Tensor:
-        outputs = self.choose_outputs(self.result)
+        outputs = self.parts[0] if len(self.parts) == 1 else torch.cat(list(self.parts), -1)
         if len(outputs) != self.size:
             raise LayerkeepError(
                 f"The model returned shape {tuple(outputs.shape)} for {self.size} samples. "
@@ -82,7 +89,7 @@ class Prediction:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.likelihood]
+        return family_of(self.likelihood, [part.shape[-1] for part in self.parts])
 
     @property
     def units(self) -> int:
@@ -92,7 +99,9 @@ class Prediction:
     @cached_property
     def scored(self) -> Scored:
         outputs = self.outputs.to(working_dtype(self.outputs.dtype))
-        targets = self.targets
+        targets, mask = self.targets, self._fitted(self.attention_mask)
+        if self._has_vectors:
+            return _score_vectors(outputs, mask)
         if targets is not None:
             try:
                 targets = torch.as_tensor(targets, device=outputs.device)
@@ -102,16 +111,27 @@ class Prediction:
         if self.likelihood in ("bernoulli", "gaussian"):
             return _score_values(outputs, targets, self.likelihood)
         if self.likelihood != "categorical":
-            outputs = self._of_real_tokens(outputs, self.attention_mask if targets is None else targets)
-        return _score_classes(outputs, targets, self.likelihood, self.attention_mask)
+            outputs = self._of_real_tokens(outputs, mask if targets is None else targets)
+        return _score_classes(outputs, self._fitted(targets), self.likelihood, mask)
+
+    @property
+    def _has_vectors(self) -> bool:
+        """An embedding, or several outputs. Neither has targets."""
+        return self.likelihood == "cosine" or AND in self.likelihood
+
+    def _fitted(self, by_position: Tensor | None) -> Tensor | None:
+        return None if by_position is None else self.at_positions(by_position, self.outputs)
 
     def rows_unchecked(self) -> Tensor:
         """As `scored.rows`, chosen where the targets and the mask are: on the host."""
-        outputs, mask = self.outputs.to(working_dtype(self.outputs.dtype)), self.attention_mask
+        outputs, mask = self.outputs.to(working_dtype(self.outputs.dtype)), self._fitted(self.attention_mask)
         if self.likelihood in ("bernoulli", "gaussian"):
             return outputs.reshape(len(outputs), -1)
-        targets = None if self.targets is None else torch.as_tensor(self.targets, device="cpu")
-        if self.likelihood == "categorical":
+        has_targets = self.targets is not None and not self._has_vectors
+        targets = self._fitted(torch.as_tensor(self.targets, device="cpu")) if has_targets else None
+        if self._has_vectors:
+            logits = outputs
+        elif self.likelihood == "categorical":
             logits = outputs.movedim(1, -1)
         else:
             logits = self._of_real_tokens(outputs, mask if targets is None else targets)
@@ -192,6 +212,18 @@ def _score_values(outputs: Tensor, targets: Tensor | None, likelihood: str) -> S
                 "A target lies outside 0 to 1. Correct it, or pass likelihood='gaussian' for regression."
             )
     return Scored(rows, targets, torch.arange(len(rows), device=rows.device))
+
+
+def _score_vectors(outputs: Tensor, mask: Tensor | None) -> Scored:
+    if outputs.ndim < 2:
+        raise LayerkeepError(
+            f"Outputs of shape {tuple(outputs.shape)} hold no vectors. Correct the likelihood."
+        )
+    keep = torch.ones(outputs.shape[:-1], dtype=torch.bool, device=outputs.device)
+    keep = mask.to(keep) if mask is not None and mask.shape == keep.shape else keep
+    rows = outputs.flatten(0, -2).index_select(0, keep.flatten().nonzero()[:, 0])
+    _refuse_non_finite(rows, "output")
+    return Scored(rows, None, keep.nonzero()[:, 0])
 
 
 def _score_classes(outputs: Tensor, targets: Tensor | None, likelihood: str, mask: Tensor | None) -> Scored:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import random
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -70,6 +70,13 @@ class Sample:
         """At most that many of this rank's samples, to try the model on."""
         chunk = next(iter(self))
         return chunk.take(range(min(count, len(chunk.indices))))
+
+    def mapped(self, function: Callable[[Batch], Batch]) -> "Sample":
+        """The same samples, each chunk as `function` makes it."""
+        store = BatchStore()
+        made = ((function(chunk.batch), chunk.indices) for chunk in self)
+        fragments = [_Fragment(store.put(batch), indices, signature(batch)) for batch, indices in made]
+        return replace(self, _store=store, _fragments=fragments)
 
     def __iter__(self) -> Iterator[Chunk]:
         """Chunks no larger than the data's own batches, which the user knows to fit."""

@@ -54,7 +54,7 @@ def audit(
     place = choose_device(device)
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned)
-        if old is None and not kind.reads_rows:
+        if old is None and kind.needs_data:
             raise LayerkeepError(NEEDS_OLD_INPUTS)
         names = [] if old is None else [old]
         read = checkpoint_data.read_data(names, kind, data_dir, input_column, label_column, wants_labels=True)
@@ -63,7 +63,7 @@ def audit(
         before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, data, place, weights)
         labels = (
             checkpoint_data.labels_for(before, examples, class_names(before.model), max_length)
-            if examples
+            if examples and kind.reads_labels and not kind.content
             else None
         )
         options: dict[str, Any] = {"layers": layers, "eigenvalues": eigenvalues, "likelihood": likelihood}
@@ -72,7 +72,7 @@ def audit(
                 before.model,
                 after.model,
                 None if data is None else checkpoint_data.batches_for(before, data, max_length, labels),
-                tokenizer=None if examples else before.processor,
+                tokenizer=None if examples and not kind.content else before.processor,
                 samples=samples,
                 seed=seed,
                 **options,

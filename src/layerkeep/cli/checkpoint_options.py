@@ -16,7 +16,7 @@ Tuned = Annotated[
 ]
 Old = Annotated[
     str | None,
-    typer.Option(metavar="DATA", help="Old inputs. Default for a language model: text that BASE writes."),
+    typer.Option(metavar="DATA", help="Old inputs. Default: stand-ins, such as text that BASE writes."),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the result.")]
 BaseWeights = Annotated[

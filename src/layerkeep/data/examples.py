@@ -19,9 +19,9 @@ from layerkeep.system.errors import LayerkeepError
 class Examples:
     """Inputs with their labels, if any. An image is decoded only when it is read."""
 
-    kind: Literal["image", "text", "array"]
+    kind: Literal["image", "text", "array", "audio"]
     inputs: Any
-    """A sequence of texts, or of images in any form that `open_image` takes; for arrays, one tensor."""
+    """Texts, `Sound`s, or images in any form that `open_image` takes; for arrays, one tensor."""
     labels: Tensor | None = None
     class_names: Sequence[str] | None = None
     label_problem: str | None = None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from layerkeep import Handle, Keeper, LayerkeepError
+from layerkeep.calling.objective import Forward
 from layerkeep.protection.state_file import checksum_of
 from layerkeep.system.distributed import Ranks
 
@@ -45,10 +46,12 @@ def finish_after(keeper: Keeper, error: BaseException) -> None:
         handle.__exit__(type(error), error, error.__traceback__)
 
 
-def resume(keeper: Keeper, state: Mapping[str, Tensor], key: str | None = None) -> None:
+def resume(
+    keeper: Keeper, state: Mapping[str, Tensor], key: str | None = None, forward: Forward | None = None
+) -> None:
     """The trainer has just replaced the weights with those of the checkpoint that holds `state`."""
     finish(keeper, settle=False)
-    keeper.resume(state, key=key)
+    keeper.resume(state, key=key, forward=forward)
 
 
 def _follow_first_rank(keeper: Keeper) -> None:

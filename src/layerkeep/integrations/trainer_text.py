@@ -2,11 +2,12 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from torch.utils.data import IterableDataset
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from layerkeep import LayerkeepError
 from layerkeep.system.errors import explaining
@@ -18,13 +19,22 @@ from layerkeep.writing.generation import (
     listed,
     self_generated,
 )
-from layerkeep.writing.rows import Row, entries, key_of, read_rows
+from layerkeep.writing.rows import Row, Rows, entries, key_of, read_rows
 from layerkeep.writing.vocabulary import Vocabulary
 
 OPTIONS = ("keep", "everywhere", "prompts", "texts", "samples", "length", "chat", "batch_size")
 
 _STEPS_A_SAMPLE = 2
 _MOST_SAMPLES = 1024
+
+
+class _Read(NamedTuple):
+    words: Vocabulary
+    new: list[Row]
+    kept: list[Row]
+    earlier: list[list[Row]]
+    key: str
+    """Of all these rows, since the probes hold words of each."""
 
 
 @dataclass
@@ -41,22 +51,25 @@ class TrainerText:
         if self.options.get("keep") is not None:  # a missing file is named now, and an iterator is read once
             self.options["keep"] = [entry for _, entry in entries("keep", self.options["keep"])]
 
-    def key(self, trainer: Trainer) -> str:
-        return self._read(trainer)[-1]
+    def tokenizer_of(self, trainer: Trainer) -> Any:
+        return trainer.processing_class if self.tokenizer is None else self.tokenizer
 
-    def written(self, trainer: Trainer) -> SelfGenerated:
+    def key(self, trainer: Trainer, rows: Rows | None = None) -> str:
+        """`rows` take the place of the trainer's, here and below."""
+        return self._read(trainer, rows).key
+
+    def remember(self, trainer: Trainer, rows: Rows | None = None) -> None:
+        read = self._read(trainer, rows)
+        self._taught[key_of(read.new)] = len(read.words.tokenizer), read.new
+
+    def written(self, trainer: Trainer, rows: Rows | None = None) -> SelfGenerated:
         """Near the trainer's rows, and with those of the tunings before."""
-        words, new, kept, key = self._read(trainer)
-        earlier = [
-            rows
-            for other, (size, rows) in self._taught.items()
-            if other != key and size == len(words.tokenizer)
-        ]
-        samples = min(max(NEAR_SAMPLES, trainer.state.max_steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
-        kept = kept + [row for rows in earlier for row in rows[: samples // len(earlier)]]
-        _say(trainer, "The model is writing text near the new data, on which its answers will be held.")
+        words, new, kept, earlier, key = self._read(trainer, rows)
+        samples = sample_count(trainer)
+        kept = kept + [row for each in earlier for row in each[: samples // len(earlier)]]
+        say(trainer.args, "The model is writing text near the new data, on which its answers will be held.")
         if earlier:
-            _say(trainer, "It also holds them on the data of this callback's earlier tunings.")
+            say(trainer.args, "It also holds them on the data of this callback's earlier tunings.")
         options: dict[str, Any] = {"samples": samples, **self.options, "near": new, "keep": kept or None}
         with trainer.accelerator.autocast():
             written = self_generated(
@@ -67,26 +80,35 @@ class TrainerText:
                 progress=not trainer.args.disable_tqdm,
             )
         if written.style:
-            _say(
-                trainer,
+            say(
+                trainer.args,
                 f"The style of the new answers is taken as wanted on all inputs: {written.style}. To keep "
                 "it to inputs like the new ones, pass everywhere=False.",
             )
         return replace(written, key=key)
 
-    def _read(self, trainer: Trainer) -> tuple[Vocabulary, list[Row], list[Row], str]:
-        tokenizer = trainer.processing_class if self.tokenizer is None else self.tokenizer
+    def _read(self, trainer: Trainer, rows: Rows | None) -> _Read:
+        tokenizer = self.tokenizer_of(trainer)
         if tokenizer is None:
             raise LayerkeepError(
                 "KeeperCallback has no old data, and no tokenizer with which the model could write some. "
                 "Give it tokenizer= or data=, or give the trainer its processing_class."
             )
         words = Vocabulary(tokenizer, generator_in(trainer.model), self.options.get("chat"))
-        new = _trainer_rows(trainer, words)
+        new = _trainer_rows(trainer, words) if rows is None else read_rows("train_dataset", rows, words)
         kept = read_rows("keep", self.options.get("keep"), words, as_turns=True)
-        key = key_of([*new, *kept], self.options["prompts"])
-        self._taught[key] = len(words.tokenizer), new
-        return words, new, kept, key
+        own = key_of(new)
+        earlier = [
+            each
+            for other, (size, each) in self._taught.items()
+            if other != own and size == len(words.tokenizer)
+        ]
+        key = key_of(chain(new, kept, *earlier), self.options["prompts"])
+        return _Read(words, new, kept, earlier, key)
+
+
+def sample_count(trainer: Trainer) -> int:
+    return min(max(NEAR_SAMPLES, trainer.state.max_steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
 
 
 def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:
@@ -107,7 +129,7 @@ def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:
             return read_rows("train_dataset", batches, words)
 
 
-def _say(trainer: Trainer, message: str) -> None:
+def say(args: TrainingArguments, message: str) -> None:
     logging.getLogger(__name__).info(message)
-    if trainer.is_world_process_zero() and not trainer.args.disable_tqdm:
+    if args.process_index == 0 and not args.disable_tqdm:
         Console(stderr=True).out(f"layerkeep: {message}", highlight=False)

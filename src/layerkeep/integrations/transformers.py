@@ -12,9 +12,12 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from layerkeep import Keeper, LayerkeepError
 from layerkeep.calling.batches import Batch
+from layerkeep.calling.likelihoods import check_likelihood
+from layerkeep.calling.objective import Forward
 from layerkeep.integrations import lifecycle
 from layerkeep.integrations.running_trainer import RunningTrainer
-from layerkeep.integrations.trainer_text import OPTIONS, TrainerText
+from layerkeep.integrations.trainer_stand_ins import TrainerStandIns
+from layerkeep.integrations.trainer_text import OPTIONS, TrainerText, say
 from layerkeep.protection.state_file import read_state
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LockedError, warn
@@ -33,17 +36,20 @@ class KeeperCallback(TrainerCallback):
     ```
 
     Without a Keeper, the callback makes one when training begins, and so after the trainer has added its
-    adapter. A language model writes text near the trainer's own data, and its answers are held on that. Used
-    for another tuning, the callback protects the earlier ones too. Each checkpoint folder gains
+    adapter. The model's outputs are held on inputs near the trainer's own data, which a language model writes
+    itself. Used for another tuning, the callback protects the earlier ones too. Each checkpoint folder gains
     `keeper.safetensors`, which a resume and `load_best_model_at_end` read.
 
     Args:
         keeper: A Keeper that you have consolidated yourself. The other arguments are for doing without.
-        data: The old data to consolidate, in place of the text that a language model writes.
-        tokenizer: For that writing, if the trainer has no `processing_class`.
+        data: The old data to consolidate, in place of those stand-ins.
+        tokenizer: For stand-ins that are text, if the trainer has no `processing_class`.
         probes: As in `Keeper.consolidate`.
+        forward: As in `Keeper.consolidate`.
+        likelihood: As in `Keeper.consolidate`.
         **settings: Arguments for the new `Keeper`, such as `budget=0.1`, and for `self_generated`: `keep`,
-            `everywhere`, `prompts`, `texts`, `samples`, `length`, `chat` and `batch_size`.
+            `everywhere`, `prompts`, `texts`, `samples`, `length`, `chat` and `batch_size`. Of these, models
+            that are no causal language models take `keep` and `samples`.
     """
 
     def __init__(
@@ -53,9 +59,12 @@ class KeeperCallback(TrainerCallback):
         data: Iterable[Batch] | None = None,
         tokenizer: Any = None,
         probes: int | Iterable[Batch] | None = None,
+        forward: Forward | None = None,
+        likelihood: str | None = None,
         **settings: Any,
     ) -> None:
-        if keeper is not None and (settings or any(each is not None for each in (data, tokenizer, probes))):
+        given = data, tokenizer, probes, forward, likelihood
+        if keeper is not None and (settings or any(each is not None for each in given)):
             raise LayerkeepError(
                 "KeeperCallback takes a Keeper, or the arguments to make one, but not both. Leave out one."
             )
@@ -67,7 +76,11 @@ class KeeperCallback(TrainerCallback):
             )
         self._keeper = None if keeper is None else lifecycle.checked_keeper(keeper)
         self._makes_keeper, self._settings = keeper is None, settings
-        self._data, self._probes, self._text = data, probes, TrainerText(tokenizer, options)
+        if likelihood is not None:
+            check_likelihood(likelihood)
+        self._data, self._probes = data, probes
+        self._reading: dict[str, Any] = {"forward": forward, "likelihood": likelihood}
+        self._stand_ins = TrainerStandIns(TrainerText(tokenizer, options), likelihood)
         self._last_taught: tuple[object, Iterable[Batch]] | None = None
         self._last_logged = self._last_saved = 0
         with torch.device("meta"):  # a wrong setting is named now, and not after the data is prepared
@@ -110,8 +123,10 @@ class KeeperCallback(TrainerCallback):
         is_last = "train_loss" in logs or state.global_step >= state.max_steps
         if is_last:
             lifecycle.settle(self._keeper)
-        drift = self._keeper.forecast(samples=None if is_last else samples).total
-        logs["drift"] = state.log_history[-1]["drift"] = drift
+        forecast = self._keeper.forecast(samples=None if is_last else samples)
+        logs["drift"] = state.log_history[-1]["drift"] = forecast.total
+        if "train_loss" in logs:
+            say(args, f"The drift is {forecast.total:.3g} nats. The likelihood is {forecast.likelihood}.")
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -142,13 +157,13 @@ class KeeperCallback(TrainerCallback):
         if self._keeper is not None and self._last_taught is not None:
             rows, batches = self._last_taught
             if rows is not trainer.train_dataset:
-                self._keeper.consolidate(batches, seed=trainer.args.seed)
+                self._keeper.consolidate(batches, seed=trainer.args.seed, **self._reading)
             return
         if self._keeper is not None and len(self._keeper.tasks) > 1:
             return  # the user has consolidated the last tuning
         keeper = Keeper(model, **self._settings)
-        data = self._text.written(trainer) if self._data is None else self._data
-        keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes)
+        data = self._stand_ins.made(trainer) if self._data is None else self._data
+        keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **self._reading)
         if self._keeper is not None:
             if not (keeper.structure or self._keeper.structure):
                 keeper.strength = self._keeper.strength
@@ -164,17 +179,21 @@ class KeeperCallback(TrainerCallback):
                 )
             keeper, key = self._keeper or Keeper(model, **self._settings), getattr(self._data, "key", None)
             if self._data is None:
-                with suppress(LayerkeepError):  # it may be no language model
-                    key = self._text.key(trainer)
+                with suppress(LayerkeepError):  # the state may be of data that was given
+                    key = self._stand_ins.key(trainer)
             try:
-                lifecycle.resume(keeper, read_state(path), Ranks.current().gather(key)[0])
+                lifecycle.resume(
+                    keeper, read_state(path), Ranks.current().gather(key)[0], self._reading["forward"]
+                )
+                if self._data is None and key:
+                    self._stand_ins.remember(trainer)
                 self._keeper = keeper
                 return
             except LockedError:
                 if self._data is not None or not self._makes_keeper:
                     raise
         warn(
-            "The data differs from that of the checkpoint, so the run does not resume exactly. The model "
-            "writes its text again, and the drift counts from the checkpoint's weights."
+            "The data differs from that of the checkpoint, so the run does not resume exactly. The stand-ins "
+            "are made again, and the drift counts from the checkpoint's weights."
         )
         self._prepare(trainer, model)

@@ -13,7 +13,8 @@ from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.prediction import Loss
 from layerkeep.kinds.causal_lm import CausalLM
 from layerkeep.kinds.classifier import Classifier
-from layerkeep.kinds.kind import Kind
+from layerkeep.kinds.embedding import Encoder
+from layerkeep.kinds.kind import Kind, stock_model
 from layerkeep.kinds.tagger import Tagger
 
 _BY_LIKELIHOOD: dict[str, type[Kind]] = {"causal-lm": CausalLM, "masked-lm": Tagger}
@@ -24,27 +25,54 @@ def kind_of(model: nn.Module, likelihood: str | None = None) -> Kind:
 
     The user's word on the likelihood overrules it, and is all that is known of any other model.
     """
+    if (whole := _of_whole(model)) and whole.allows(likelihood):
+        return whole
     configured = [module for module in model.modules() if getattr(module, "config", None) is not None]
     for module in configured:
-        kind = _recognised([parent.__name__ for parent in type(module).__mro__], module.config)
-        if kind and likelihood in (None, kind.likelihood or likelihood):
+        kind = _of_module(module)
+        if kind and not kind.has_own_outputs and kind.allows(likelihood):
             return kind
     if likelihood in _BY_LIKELIHOOD:
         return _BY_LIKELIHOOD[likelihood](None)
-    return Classifier(configured[0].config if configured else None)
+    unknown = Classifier(configured[0].config if configured else None)
+    unknown.is_stock = False
+    return unknown
 
 
-def stored_kind(config: Any) -> Kind | None:
+def stored_kind(config: Any, architecture: str | None = None) -> Kind | None:
     """That of a Transformers checkpoint. None for one without a head that a kind knows."""
-    return _recognised(config.architectures or [], config)
+    return _recognised([architecture] if architecture else config.architectures or [], config)
+
+
+def adapted_kind(config: Any, peft_task: str | None) -> Kind | None:
+    """That of a checkpoint under an adapter that brings its head."""
+    owners = [kind for kind in _all_kinds() if peft_task and vars(kind).get("peft_task") == peft_task]
+    return owners[0](config) if owners else None
 
 
 def objective_of(
     model: nn.Module, forward: Forward | None = None, likelihood: str | None = None, loss: Loss | None = None
 ) -> Objective:
     """How `model` is called and its outputs are read, as far as the other arguments leave that open."""
+    whole = _of_whole(model) if likelihood == "categorical" and forward is None else None
+    if whole and whole.likelihood == "masked-lm":
+        likelihood = whole.likelihood  # its classes are the last dimension, and not the second
     kind = kind_of(model, likelihood if isinstance(likelihood, str) else None)
     return Objective(model, kind, forward, likelihood, loss)
+
+
+def _of_whole(model: nn.Module) -> Kind | None:
+    whole = stock_model(model)
+    return _of_module(whole) or (Encoder(whole.config) if Encoder.is_one(whole) else None)
+
+
+def _of_module(module: nn.Module) -> Kind | None:
+    config = getattr(module, "config", None)
+    # A user's class may be named like one of Transformers'.
+    parents = [
+        each for each in type(module).__mro__ if config is not None or "transformers" in each.__module__
+    ]
+    return _recognised([parent.__name__ for parent in parents], config)
 
 
 def _recognised(architectures: Sequence[str], config: Any) -> Kind | None:

@@ -1,13 +1,13 @@
 """Causal language models, which predict each next token, and can write their own old data."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.prediction import IGNORED_LABEL
-from layerkeep.kinds.kind import Kind, is_attended, takes
+from layerkeep.kinds.kind import NEEDS_OLD_INPUTS, Kind, is_attended, takes
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.writing.generation import self_generated
 
@@ -17,8 +17,9 @@ _WITH_OTHER_INPUTS = "ForConditionalGeneration"
 
 class CausalLM(Kind):
     name = "language model"
-    endings = ("ForCausalLM", "LMHeadModel", "ModelWithLMHead", _WITH_OTHER_INPUTS)
+    endings: ClassVar[tuple[str, ...]] = ("ForCausalLM", "LMHeadModel", "ModelWithLMHead", _WITH_OTHER_INPUTS)
     reads_rows = writes_text = True
+    needs_data = False
     likelihood = "causal-lm"
     score = "perplexity"
 
@@ -30,7 +31,7 @@ class CausalLM(Kind):
         return super().owns(architecture, config) and not has_encoder
 
     def auto_class(self, content: str) -> str:
-        # For a model that also reads images, AutoModelForCausalLM may load only a part.
+        # For a model that also takes other inputs, AutoModelForCausalLM may load only a part.
         has_other_inputs = self.config.architectures[0].endswith(_WITH_OTHER_INPUTS)
         return "AutoModelForImageTextToText" if has_other_inputs else "AutoModelForCausalLM"
 
@@ -50,7 +51,7 @@ class CausalLM(Kind):
         self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None
     ) -> Iterable[Batch]:
         if self.config is None:  # a user's own module, which cannot generate
-            return super().stand_in(model, tokenizer, samples, seed)
+            raise LayerkeepError(NEEDS_OLD_INPUTS)
         if tokenizer is None:
             raise LayerkeepError(
                 "Without old data, the base model writes some itself, which takes its tokenizer. "

@@ -1,12 +1,19 @@
-"""Classifiers and regressors, with one answer for each sample. A model that no kind knows counts as one."""
+"""Classifiers, regressors and reward models, with one answer for each sample. Any unknown model is one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from layerkeep.calling.batches import Batch
+from layerkeep.calling.measuring import measuring
+from layerkeep.calling.objective import TARGET_KEYS, Objective
 from layerkeep.kinds.kind import Kind
+from layerkeep.system.errors import warn
+from layerkeep.system.sharding.gathering import gathering
 
+_LEAST_SPREAD_OF_TRAINED_LOGITS = 0.5
 _BY_PROBLEM_TYPE = {
     "regression": "gaussian",
     "single_label_classification": "categorical",
@@ -17,6 +24,11 @@ _BY_PROBLEM_TYPE = {
 class Classifier(Kind):
     name = "classifier"
     endings = tuple(f"For{content}Classification" for content in ("Sequence", "Image", "Audio", "Video"))
+    peft_task = "SEQ_CLS"
+    has_classes = True
+    label_keys = (*TARGET_KEYS, "margin")  # a reward model's
+    is_stock = True
+    """False for a module of the user's, whose head the configuration does not describe."""
 
     def auto_class(self, content: str) -> str:
         return (
@@ -26,6 +38,45 @@ class Classifier(Kind):
     @property
     def likelihood(self) -> str | None:
         return _BY_PROBLEM_TYPE.get(getattr(self.config, "problem_type", None) or "")
+
+    def may_be_logits(self, outputs: Tensor) -> bool:
+        """A module that gives as many values as its encoder does may well have no head."""
+        return bool(outputs.shape[1] != getattr(self.config, "hidden_size", None))
+
+    def held(self, model: nn.Module, batches: Iterable[Batch]) -> list[Batch]:
+        """With their labels, which tell the likelihood."""
+        return [
+            self.arguments(model, each) | {key: each[key] for key in TARGET_KEYS if key in each}
+            if isinstance(each, Mapping)
+            else each
+            for each in batches
+        ]
+
+    def usual_likelihood(self, outputs: Tensor, targets: Any) -> str | None:
+        """As Transformers chooses its loss."""
+        if not self.is_stock or outputs.ndim != 2 or outputs.shape[1] != self.config.num_labels:
+            return None
+        if outputs.shape[1] == 1:
+            return "gaussian"
+        return "bernoulli" if getattr(targets, "shape", None) == outputs.shape else "categorical"
+
+    def stand_in(
+        self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None
+    ) -> Iterable[Batch]:
+        return checked_head(self, model, super().stand_in(model, tokenizer, samples, seed, new))
+
+
+def checked_head(kind: Kind, model: nn.Module, made: Iterable[Batch]) -> Iterable[Batch]:
+    """Warns if the head is as undecided on the stand-ins `made` as a new one is."""
+    with measuring(model), gathering(model), torch.no_grad():
+        logits = Objective(model, kind).predict(next(iter(made))).outputs.float()
+    if logits.shape[-1] > 1 and logits.std(-1).mean() < _LEAST_SPREAD_OF_TRAINED_LOGITS:
+        warn(
+            f"The {kind.name} is undecided on the new inputs, as one with a new head is. Holding it to those "
+            "outputs keeps nothing of worth, and slows its learning. Train a new head without protection, and "
+            "protect the tunings that follow."
+        )
+    return made
 
 
 def class_names(model: Any) -> list[str] | None:

@@ -19,13 +19,13 @@ from layerkeep.data.readers.language_rows import LanguageRow, read_language_rows
 from layerkeep.data.readers.listing import images_under
 from layerkeep.data.readers.sources import local_path, read_examples, read_training_split
 from layerkeep.data.readers.unlabelled import read_inputs
-from layerkeep.kinds import kind_of
 from layerkeep.kinds.kind import Kind
-from layerkeep.models import sources
+from layerkeep.models import kind_data, sources
 from layerkeep.models.checkpoints import Checkpoint
 from layerkeep.models.language_batches import in_trained_form, language_batches
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.user_text import listing
+from layerkeep.writing.vocabulary import Vocabulary
 
 Data: TypeAlias = Examples | list[LanguageRow]
 
@@ -49,12 +49,19 @@ def read_data(
     wants_labels: bool = False,
 ) -> list[Data]:
     """Labels are optional, so loose images and lines of text will do too."""
-    if kind.reads_rows:
-        if label_column:
-            raise LayerkeepError(f"A {kind.name}'s data has no labels. Leave out --label-column.")
-        if input_column and input_column[1:]:
-            raise LayerkeepError(f"A {kind.name}'s texts are not joined. Give one --input-column, or none.")
-        return [read_language_rows(source, *input_column or ()) for source in names]
+    has_labels = kind.reads_labels and not (kind.reads_rows or kind.content)
+    if label_column and not has_labels:
+        raise LayerkeepError(f"A {kind.name}'s data has no labels. Leave out --label-column.")
+    if kind.reads_rows and input_column and input_column[1:]:
+        raise LayerkeepError(f"A {kind.name}'s texts are not joined. Give one --input-column, or none.")
+    if kind.reads_rows or kind.content:
+        return [
+            read_language_rows(source, *input_column or ())
+            if kind.reads_rows and not (kind.content and kind_data.holds_images(source))
+            else kind_data.read_for(kind, source, input_column)
+            for source in names
+        ]
+    wants_labels &= has_labels
     found = [_examples(source, data_dir, input_column, label_column, wants_labels) for source in names]
     for source, examples in zip(names, found, strict=True):
         if examples.kind != found[0].kind:
@@ -85,11 +92,18 @@ def _examples(
 def batches_for(
     checkpoint: Checkpoint, data: Data, max_length: int | None, labels: Tensor | None = None
 ) -> Iterable[Any]:
-    if isinstance(data, Examples):
+    kind, processor = checkpoint.kind, checkpoint.processor
+    if isinstance(data, Examples) and not kind.content:
         return replace(_with_data(checkpoint, data, max_length), labels=labels).batches()
+    if isinstance(data, Examples):
+        has_text = checkpoint.library == "transformers" and (data.kind == "text" or kind.text_columns)
+        return kind_data.encoded_batches(
+            kind, processor, data, _longest(checkpoint, max_length) if has_text else None
+        )
     longest = _longest(checkpoint, max_length)
-    rows = in_trained_form(data, checkpoint.model, checkpoint.processor, longest)
-    return language_batches(rows, checkpoint.processor, longest, _cut_warning(longest, max_length))
+    tokenizer = Vocabulary(processor, checkpoint.model, None).tokenizer
+    rows = in_trained_form(data, checkpoint.model, tokenizer, longest)
+    return language_batches(rows, tokenizer, longest, _cut_warning(longest, max_length))
 
 
 def labels_for(
@@ -123,8 +137,9 @@ def _longest(checkpoint: Checkpoint, max_length: int | None) -> int | None:
     """The most tokens that the model takes, or that the user allows. None if neither has a limit."""
     positions = getattr(checkpoint.model.config.get_text_config(), "max_position_embeddings", None)
     # An encoder may reserve positions, which its tokenizer knows. A language model's often states too few.
-    is_trusted = not kind_of(checkpoint.model).writes_text
-    stated = getattr(checkpoint.processor, "model_max_length", None) if is_trusted else None
+    is_trusted = not checkpoint.kind.reads_rows
+    tokenizer = getattr(checkpoint.processor, "tokenizer", checkpoint.processor)
+    stated = getattr(tokenizer, "model_max_length", None) if is_trusted else None
     return min(
         (limit for limit in (positions, stated, max_length) if limit and 0 < limit < 1e9), default=None
     )

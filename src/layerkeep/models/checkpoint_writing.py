@@ -10,7 +10,7 @@ from safetensors.torch import save_model
 
 from layerkeep.adapters.variants import is_peft
 from layerkeep.apps.classifier.export import weights as export
-from layerkeep.models import loading
+from layerkeep.models import loading, sentence_folders
 from layerkeep.models.checkpoints import Checkpoint
 from layerkeep.models.new_folder import new_folder, require_empty
 from layerkeep.system.errors import LayerkeepError
@@ -40,6 +40,8 @@ def write_checkpoint(model: Any, like: Checkpoint, out: Path) -> None:
     with new_folder(out) as folder:
         if is_adapter:
             model.save_pretrained(folder, save_embedding_layers=like.adapter_has_embeddings)
+        elif like.library == "sentence-transformers":
+            sentence_folders.save(model.to(like.stored_dtype), folder)
         elif like.library == "transformers":
             with loading.quiet_transformers():
                 stored = model if like.stored_dtype in (None, model.dtype) else model.to(like.stored_dtype)

@@ -4,7 +4,7 @@ They take what `sources` does. A tuning may also be a PEFT adapter's folder, or 
 """
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,26 +13,30 @@ import torch
 from layerkeep.apps.classifier.folder.manifest import MANIFEST, ModelFolder
 from layerkeep.apps.classifier.folder.stored import load_classifier
 from layerkeep.data.examples import Examples
-from layerkeep.kinds import stored_kind
+from layerkeep.kinds import adapted_kind, stored_kind
 from layerkeep.kinds.classifier import Classifier
+from layerkeep.kinds.embedding import Encoder, SentenceEmbedding
 from layerkeep.kinds.kind import Kind
-from layerkeep.models import loading, peft_folders, sources
-from layerkeep.models.preprocessing import open_processor, open_tokenizer
+from layerkeep.models import loading, peft_folders, sentence_folders, sources
+from layerkeep.models.preprocessing import open_processor, open_tokenizer, open_whole_processor
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
-_PROCESSOR_FILES = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_OPENERS = {"tokenizer": open_tokenizer, "image processor": open_processor, "processor": open_whole_processor}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: Any
-    library: Literal["transformers", "timm", "layerkeep", "torch"]
+    library: Literal["transformers", "sentence-transformers", "timm", "layerkeep", "torch"]
     source: str
     """Where its configuration is. For an adapter or a file of weights, that is the base."""
     processor: Any = None
-    """A Transformers model's tokenizer or image processor."""
+    """A Transformers model's tokenizer, image processor or processor."""
+    kind: Kind = field(default_factory=lambda: Classifier(None))
     stored_dtype: torch.dtype | None = None
     adapter_has_embeddings: bool = False
     lacking: frozenset[str] = frozenset()
@@ -52,18 +56,37 @@ def kind_of_tuning(base: str, tuned: str) -> Kind:
             f"The models do not belong together: {base} is from {libraries[0]}, and {tuned} from "
             f"{libraries[1]}. Give the model that it was fine-tuned from as the base."
         )
-    task = peft_folders.task_of(tuned) if peft_folders.is_adapter(tuned) else "the stored one"
-    if libraries[1] != "transformers" or task == "SEQ_CLS":
+    if libraries[1] != "transformers":
         return Classifier(None)
-    kind = stored_kind(_config(source)) or Classifier(None)
-    if kind.auto_class("text") is not None:
+    config = _config(source)
+    kind = _of_adapter(tuned, config) if peft_folders.is_adapter(tuned) else _of_whole(base, source, config)
+    if not isinstance(kind, SentenceEmbedding) and kind.auto_class(kind.content or "text") is None:
+        raise LayerkeepError(
+            f"{tuned} is a {kind.name}, which the commands do not load. Load it in Python, and call "
+            "layerkeep's function of the same name."
+        )
+    return kind
+
+
+def _of_whole(base: str, tuned: str, config: Any) -> Kind:
+    if kind := stored_kind(config):
         return kind
-    if task is None:  # the base was only an encoder for it
-        return Classifier(None)
-    raise LayerkeepError(
-        f"{tuned} is a {kind.name}, which the commands do not load. Load it in Python, and call layerkeep's "
-        "function of the same name."
-    )
+    architecture = (config.architectures or [""])[0]
+    if not architecture.endswith("Model"):
+        raise LayerkeepError(
+            f"No kind of model knows the outputs of {tuned}, a {architecture or 'model without a class'}. Load "
+            "it in Python, and call layerkeep's function of the same name with forward= and likelihood=."
+        )
+    with _explained(tuned):
+        return (SentenceEmbedding if all(map(sentence_folders.is_one, (tuned, base))) else Encoder)(config)
+
+
+def _of_adapter(folder: str, config: Any) -> Kind:
+    """The base may have been only an encoder for it."""
+    task, architecture = peft_folders.task_of(folder), peft_folders.architecture_of(folder)
+    if kind := adapted_kind(config, task) or stored_kind(config, architecture):
+        return kind
+    return Encoder(config) if (architecture or "").endswith("Model") else Classifier(None)
 
 
 def open_checkpoints(
@@ -91,13 +114,13 @@ def open_checkpoints(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             found = _open(source, kind, examples, weights, dtype, head)
-        return replace(found, stored_dtype=stored_dtype)
+        return replace(found, kind=kind, stored_dtype=stored_dtype)
 
     def tuning(source: str) -> Checkpoint:
         if not peft_folders.is_adapter(source):
             return opened(base, Path(source)) if _needs_base(source) else opened(source)
         found = opened(base, weights, "own" if needs_head else "new")
-        processor = _processor(source, examples) if found.library == "transformers" else None
+        processor = _processor(source, kind, examples) if found.library == "transformers" else None
         model, has_embeddings = peft_folders.with_adapter(found.model, base, source, found.lacking)
         return replace(found, model=model, processor=processor, adapter_has_embeddings=has_embeddings)
 
@@ -117,11 +140,12 @@ def require_one_vocabulary(tunings: list[Checkpoint]) -> None:
 
 
 def _vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
-    return dict(getattr(checkpoint.processor, "get_vocab", dict)())
+    holder = checkpoint.model if checkpoint.library == "sentence-transformers" else checkpoint.processor
+    return dict(getattr(getattr(holder, "tokenizer", holder), "get_vocab", dict)())
 
 
-def _has_processor(source: str) -> bool:
-    return not Path(source).is_dir() or any((Path(source) / name).exists() for name in _PROCESSOR_FILES)
+def _has_any(source: str, files: tuple[str, ...]) -> bool:
+    return not Path(source).is_dir() or any((Path(source) / name).exists() for name in files)
 
 
 def _needs_base(source: str) -> bool:
@@ -168,6 +192,11 @@ def _open(
     origin = _library_of(source)
     if origin == "transformers":
         with _explained(source):
+            if isinstance(kind, SentenceEmbedding):
+                model = sentence_folders.load(source, dtype)
+                if weights:
+                    loading.load_weights(model.transformers_model, weights)
+                return Checkpoint(model, "sentence-transformers", source)
             return _from_transformers(source, kind, examples, weights, dtype, head)
     if examples is None:
         raise LayerkeepError(f"The models do not belong together: only {source} is not a {kind.name}.")
@@ -189,8 +218,8 @@ def _from_transformers(
     source: str, kind: Kind, examples: Examples | None, weights: Path | None, dtype: Any, head: str
 ) -> Checkpoint:
     transformers, config = library("transformers", "hf"), loading.load_config(source)
-    auto = getattr(transformers, kind.auto_class(examples.kind if examples else "text") or "")
-    has_head = type(stored_kind(config)) is type(kind)
+    auto = getattr(transformers, kind.auto_class(_content(kind, examples)) or "")
+    has_head = isinstance(kind, Encoder) or type(stored_kind(config)) is type(kind)
     if not has_head and head == "own":
         raise LayerkeepError(
             f"{source} is not a {kind.name}, so it has no such predictions to drift from. Give two "
@@ -201,18 +230,31 @@ def _from_transformers(
     lacking = set()
 
     def may_lack(model: Any, name: str) -> bool:
+        if isinstance(kind, Encoder):  # whose pooler does not count
+            return "pooler." in name
         lacking.add(name)
         return not has_head and loading.outside_body(model, name)
 
     model = loading.load_transformers(auto, source, config, weights, may_lack, dtype=dtype)
-    return Checkpoint(model, "transformers", source, _processor(source, examples), lacking=frozenset(lacking))
+    processor = _processor(source, kind, examples)
+    return Checkpoint(model, "transformers", source, processor, lacking=frozenset(lacking))
 
 
-def _processor(source: str, examples: Examples | None) -> Any:
-    if not _has_processor(source) or (examples and examples.kind == "array"):
+def _content(kind: Kind, examples: Examples | None) -> str:
+    return examples.kind if examples else "text" if kind.reads_rows else kind.content or "text"
+
+
+def _processor(source: str, kind: Kind, examples: Examples | None) -> Any:
+    content = _content(kind, examples)
+    if content == "array" or not _has_any(source, _TOKENIZER_FILES + _PROCESSOR_FILES):
         return None
+    wanted = kind.preprocessor(content)
+    if wanted == "processor" and not _has_any(source, _PROCESSOR_FILES):
+        if content != "text":
+            return None
+        wanted = "tokenizer"
     with _explained(source):
-        return open_processor(source) if examples and examples.kind == "image" else open_tokenizer(source)
+        return _OPENERS[wanted](source)
 
 
 def _with_processor(
@@ -223,8 +265,8 @@ def _with_processor(
         return tuned
     if tuned.processor is None and base.processor is None:
         raise LayerkeepError(
-            f"Neither {base.source} nor {source} holds a tokenizer or an image processor. Add it with its "
-            "save_pretrained(FOLDER)."
+            f"Neither {base.source} nor {source} holds a tokenizer or an image processor, whichever it needs. "
+            "Add it with its save_pretrained(FOLDER)."
         )
     if tuned.processor is None:
         return replace(tuned, processor=copy.deepcopy(base.processor))

@@ -28,6 +28,11 @@ def task_of(folder: str) -> str | None:
     return _config(folder).get("task_type")
 
 
+def architecture_of(folder: str) -> str | None:
+    """The class that it was trained on, which PEFT notes for an adapter without a task."""
+    return dict(_config(folder).get("auto_mapping") or {}).get("base_model_class")
+
+
 def with_adapter(model: Any, base: str, folder: str, lacking: Set[str]) -> tuple[Any, bool]:
     """`model`, which is `base` and is changed, inside a PeftModel, and whether the folder holds embeddings.
 

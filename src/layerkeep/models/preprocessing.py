@@ -61,6 +61,11 @@ def open_processor(source: str) -> Any:
     return library("transformers", "hf").AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
 
 
+def open_whole_processor(source: str) -> Any:
+    """One that holds a tokenizer, and what prepares images or audio."""
+    return library("transformers", "hf").AutoProcessor.from_pretrained(source, trust_remote_code=False)
+
+
 def image_encoder(source: str) -> ImageEncoder:
     processor = open_processor(source)
     shortest = processor.size.get("shortest_edge")

@@ -30,7 +30,7 @@ from layerkeep.calling.precision import full_precision
 from layerkeep.calling.prediction import output_tensor
 from layerkeep.data.examples import Examples
 from layerkeep.kinds import objective_of, stored_kind
-from layerkeep.kinds.classifier import class_names
+from layerkeep.kinds.classifier import Classifier, class_names
 from layerkeep.models import loading
 from layerkeep.models.features import final_layer_name
 from layerkeep.models.head_labels import labels_for_head, unmatched
@@ -229,7 +229,7 @@ def _from_transformers(
 ) -> ModelWithData:
     config, auto = loading.load_config(source), loading.auto_classifier(examples.kind)
     kind = stored_kind(config)
-    has_head = kind is not None and kind.auto_class(examples.kind) is not None
+    has_head = kind is not None and (kind.reads_rows or isinstance(kind, Classifier))
     names = class_names(SimpleNamespace(config=config)) or []
     labels: Tensor | None = None
     is_replaced = False

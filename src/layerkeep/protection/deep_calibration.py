@@ -129,7 +129,8 @@ class _Trials:
         total, count, ranks = 0.0, 0, self.sample.ranks
         with ranks.together():
             for chunk in self.sample.part(0, _SIZING):
-                shares = self.objective.family.uncertainty(self.objective.predict(chunk.batch).scored.rows)
+                prediction = self.objective.predict(chunk.batch)
+                shares = prediction.family.uncertainty(prediction.scored.rows)
                 total, count = total + shares.sum().item(), count + shares.numel()
         return ranks.total(total) / max(ranks.total(count), 1)
 

@@ -28,6 +28,8 @@ class Forecast:
     """Each layer's share of the total, shallow to deep. It is empty where there is no quadratic."""
     measured: bool = False
     """Whether the total was measured on probes of every old task, and not extrapolated."""
+    likelihood: str | None = None
+    """Under which the drift is taken. If the tasks differ in that, all of theirs."""
 
 
 @torch.no_grad()
@@ -77,4 +79,5 @@ def forecast_drift(protector: Protector, samples: int | None = None, first: int 
     total = max(total, nonlinear_drift(protector))
     # With no energy to go by, the drift comes from outside the protected weights.
     layers = {name: total * own / energy if energy else 0.0 for name, own in energies.items()}
-    return Forecast(total, layers if memory.has_quadratic else {}, measured=not unmeasured)
+    likelihood = ", ".join(dict.fromkeys(task.likelihood for task in memory.tasks if task.likelihood))
+    return Forecast(total, layers if memory.has_quadratic else {}, not unmeasured, likelihood or None)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward
 from layerkeep.calling.prediction import Loss
-from layerkeep.kinds import objective_of
+from layerkeep.kinds import kind_of, objective_of
+from layerkeep.kinds.stand_ins import USUAL_SAMPLES, StandIns, as_stand_ins
 from layerkeep.layers import LayerSpec
 from layerkeep.protection import saving
 from layerkeep.protection.batchnorm import StatisticsLock
@@ -39,7 +40,6 @@ from layerkeep.system.errors import LayerkeepError, LockedError, warn
 from layerkeep.system.sharding.gathering import gathering
 from layerkeep.system.user_text import quoted_listing
 from layerkeep.system.wrappers import named_parameters
-from layerkeep.writing.generation import SelfGenerated
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.storage import StorageReader
@@ -54,7 +54,7 @@ class Keeper:
 
     Args:
         importance: "kronecker", "fisher", "empirical-fisher", "si", "mas", "rwalk", "l2", or "probes" for
-            the KL term alone. By default "kronecker", and "probes" for text written `near=` a new task.
+            the KL term alone. By default "kronecker", and "probes" for stand-ins `near=` a new task.
         schedule: Weights by layer; uniform by default.
         strength: λ; by default the importance's own, which the first consolidation raises for a deep model.
         budget: In place of a strength, the drift in nats that each new task may cause on the old ones.
@@ -210,6 +210,8 @@ class Keeper:
         seed: int = 0,
         distributed: bool = True,
         probes: int | Iterable[Batch] | None = None,
+        near: Iterable[Batch] | None = None,
+        tokenizer: Any = None,
     ) -> None:
         """Add the task that the model has just learned. A call that fails changes nothing.
 
@@ -218,7 +220,8 @@ class Keeper:
             samples: How many to draw, uniformly; None for all.
             name: The task's name; by default "task 1", "task 2" and so on.
             forward: (model, batch) -> outputs, for any other call or to select a head.
-            likelihood: "categorical", "bernoulli", "gaussian", "causal-lm" or "masked-lm"; else inferred.
+            likelihood: "categorical", "bernoulli", "gaussian", "cosine", "causal-lm" or "masked-lm"; else
+                inferred. Several outputs take one each, as in "categorical+gaussian".
             loss: (outputs, targets) -> one loss a sample, for "empirical-fisher" and a Measured schedule.
             exact: Sum the Fisher over all classes, at one backward pass each.
             seed: For the draw of samples and labels.
@@ -226,15 +229,27 @@ class Keeper:
                 With False, this process measures alone.
             probes: How many samples to set aside as probes, or batches of their own, best from validation
                 data. Probes are kept in the state. Half measure the drift, and half are trained on to hold
-                it down. By default only self-generated text gives probes.
+                it down. By default only stand-ins give probes.
+            near: In place of `data`, batches of the task that comes next. Inputs near these then stand in
+                for the old data of a stock model, as under `KeeperCallback()`. `samples` can lower their number.
+            tokenizer: For stand-ins that are text.
         """
         protector = self._open(distributed)
         name = self._new_task_name(name)
         settings = protector.settings
-        if self._chooses_importance and not (self.tasks and settings.method.is_quadratic):
-            needs_no_curvature = (
-                isinstance(data, SelfGenerated) and data.has_near and not data.own and not exact
+        if near is not None:
+            if data is not None:
+                raise LayerkeepError(
+                    "near= makes what stands in for the old data. Give it or data, not both."
+                )
+            count = USUAL_SAMPLES if samples is None else min(samples, USUAL_SAMPLES)
+            check_count("samples", count, 2)
+            whole = protector.binding.model
+            data = as_stand_ins(
+                kind_of(whole, likelihood).stand_in(whole, tokenizer, count, seed, near), seed
             )
+        if self._chooses_importance and not (self.tasks and settings.method.is_quadratic):
+            needs_no_curvature = isinstance(data, StandIns) and data.has_near and not data.own and not exact
             settings = settings.with_default_importance(needs_no_curvature and probes is None)
         settings.check_consolidation(data is not None, loss is not None, exact)
         model = protector.binding.model
@@ -344,15 +359,18 @@ class Keeper:
         """
         self._restore(state_dict, "The state_dict", forward)
 
-    def resume(self, state_dict: Mapping[str, Tensor], *, key: str | None = None) -> None:
+    def resume(
+        self, state_dict: Mapping[str, Tensor], *, key: str | None = None, forward: Forwards | None = None
+    ) -> None:
         """As `load_state_dict`, for a checkpoint. It refuses to drop a task, and names changed settings.
 
         Args:
             key: For a state that was saved as `shared`: the `key` of the self-generated text, or of any that
                 is written from the same rows. A Keeper that has consolidated such text knows it.
+            forward: As in `load_state_dict`.
         """
         before = self._protector.settings if self.tasks else None
-        self._restore(state_dict, "The checkpoint", None, keeping=self.tasks, key=key)
+        self._restore(state_dict, "The checkpoint", forward, keeping=self.tasks, key=key)
         if before and (changes := self._protector.settings.changes_from(before)):
             warn(
                 f"The run goes on with the checkpoint's {changes}. To change that, load the checkpoint's "
@@ -363,7 +381,7 @@ class Keeper:
         """Write the state to a safetensors file, all or nothing. The model's weights are saved apart.
 
         Args:
-            shared: Lock the self-generated probes that hold words of yours, for a file that others may get.
+            shared: Lock the stand-ins that hold inputs of yours, for a file that others may get.
         """
         saving.write(self._protector, path, shared)
 

@@ -84,7 +84,7 @@ class Protector:
             raise LayerkeepError(
                 "Nothing is consolidated yet, so nothing is protected. Train the first task without the "
                 "Keeper, and then call keeper.consolidate(data). Under Trainer, KeeperCallback() without a "
-                "Keeper does that for a language model."
+                "Keeper does that for a stock model."
             )
         self.model_check.in_turn(memory, parameters)
         if self.settings.budget is not None:

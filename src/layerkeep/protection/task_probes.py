@@ -9,9 +9,9 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.probes import DealtProbes, Probes
 from layerkeep.calling.sampling import Sample, draw
+from layerkeep.kinds.stand_ins import StandIns
 from layerkeep.system.checks import check_count
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.writing.generation import SelfGenerated
 
 _MOST_FOR_MEASURING = 256
 
@@ -52,8 +52,8 @@ class Split(NamedTuple):
     importance: Sample | None
     measuring: Sample | None = None
     training: Sample | None = None
-    written: SelfGenerated | None = None
-    """What the probes were drawn from, if the model wrote it."""
+    written: StandIns | None = None
+    """What the probes were drawn from, if it stands in for old data."""
 
     def within(self, objective: Objective) -> "Split":
         """In chunks whose outputs are small enough to be held several times over."""
@@ -92,11 +92,11 @@ def split_data(
     split = _split(data, probes, samples, seed, distributed)
     if not (is_quadratic or split.training):
         raise LayerkeepError(
-            "importance='probes' has no probes to train on. Give lk.self_generated(...) with more samples, "
-            "or probes=."
+            "importance='probes' has no probes to train on. Give near=, lk.self_generated(...) with more "
+            "samples, or probes=."
         )
     source = probes if isinstance(probes, Iterable) else data
-    written = source if isinstance(source, SelfGenerated) else None
+    written = source if isinstance(source, StandIns) else None
     return split._replace(importance=split.importance if is_quadratic else None, written=written)
 
 
@@ -112,7 +112,7 @@ def _split(
         return None if batches is None else draw(batches, count, seed, distributed)
 
     if probes is None:
-        if not isinstance(data, SelfGenerated) or not data.held_out:
+        if not isinstance(data, StandIns) or not data.held_out:
             return Split(drawn(data))
         held_out, written = (draw(part, None, seed, distributed) for part in (data.held_out, data.written))
         return Split(drawn([*data.written, *data.own]), held_out, written)

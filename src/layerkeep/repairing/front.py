@@ -34,10 +34,12 @@ class Front:
 
     points: list[Point]
     chosen: Point
+    likelihood: str
 
     def to_dict(self) -> dict[str, Any]:
         return {
             **asdict(self.chosen),
+            "likelihood": self.likelihood,
             "drift_before": self.points[0].drift,
             "front": [asdict(point) | {"chosen": point is self.chosen} for point in self.points],
         }
@@ -56,7 +58,8 @@ class Front:
         ]
         summary = (
             f"The repair keeps {self.chosen.gain:.1%} of the gain, with a drift of "
-            f"{number(self.chosen.drift)} nats in place of {number(self.points[0].drift)}"
+            f"{number(self.chosen.drift)} nats in place of {number(self.points[0].drift)}. "
+            f"The likelihood is {self.likelihood}"
         )
         return f"{table(['model', 'strength', 'new loss', 'gain kept', 'drift', ''], rows)}\n\n{summary}."
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from layerkeep.assessing.inputs import NOTHING_SCORED
 from layerkeep.calling.batches import Batch, batch_size, leaves
-from layerkeep.calling.likelihoods import FAMILIES
+from layerkeep.calling.likelihoods import Bernoulli, Categorical
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward, Objective
-from layerkeep.calling.prediction import working_dtype
+from layerkeep.calling.outputs import are_unit_vectors
+from layerkeep.calling.prediction import Prediction, working_dtype
 from layerkeep.calling.sampling import Sample
 from layerkeep.kinds import objective_of
 from layerkeep.system.errors import LayerkeepError
@@ -29,7 +30,7 @@ class Closeness(NamedTuple):
     drift: float
     """The mean KL divergence from the tuning's predictions."""
     agreement: float | None
-    """The share of the tuning's likeliest answers that stay. None for values."""
+    """The share of the tuning's likeliest answers that stay. None for values and vectors."""
 
 
 class Task:
@@ -46,15 +47,17 @@ class Task:
         objectives = [
             objective_of(model, self._forward, self.likelihood) for model in (self.objective.model, merged)
         ]
-        family, total, agreed, units = FAMILIES[self.likelihood], 0.0, 0, 0
+        total, agreed, units = 0.0, 0, 0
         with measuring(self.objective.model), measuring(merged), torch.no_grad():
             for chunk in self.checked:
-                own, other = (self._rows(objective, chunk.batch) for objective in objectives)
+                own, other = (self._rows(each.predict(chunk.batch), chunk.batch) for each in objectives)
+                family = objectives[0].family
                 total, units = total + family.divergence(own, other).sum().item(), units + len(own)
                 agreed += int((self._answers(own) == self._answers(other)).all(1).sum())
         if not units:
             raise LayerkeepError(NOTHING_SCORED)
-        return Closeness(max(0.0, total / units), None if self.likelihood == "gaussian" else agreed / units)
+        has_answers = isinstance(objectives[0].family, Categorical | Bernoulli)
+        return Closeness(max(0.0, total / units), agreed / units if has_answers else None)
 
     def _answers(self, rows: Tensor) -> Tensor:
         return rows > 0 if self.likelihood == "bernoulli" else rows.argmax(1, keepdim=True)
@@ -67,12 +70,13 @@ class Task:
                 return str(self.objective.likelihood)
             try:
                 outputs = self.objective.predict(batch).outputs
-            except LayerkeepError:  # no logits, as from a bare encoder
+            except LayerkeepError:  # no logits
                 return "gaussian"
+        if are_unit_vectors(outputs):
+            return "cosine"
         return "categorical" if outputs.ndim == 2 and outputs.shape[1] > 1 else "gaussian"
 
-    def _rows(self, objective: Objective, batch: Batch) -> Tensor:
-        prediction = objective.predict(batch)
+    def _rows(self, prediction: Prediction, batch: Batch) -> Tensor:
         if self.likelihood == "gaussian":
             parts = [part for part in leaves(prediction.result) if isinstance(part, Tensor) and part.ndim]
             rows = torch.cat([part.flatten().to(working_dtype(part.dtype)) for part in parts])

@@ -52,8 +52,15 @@ def with_merged_settings(merged: Any, base: Any, tunings: Sequence[Any]) -> Any:
 
 
 def merged_processor(base: Any, tunings: Sequence[Any]) -> Any:
-    """Of tokenizers with one vocabulary, or of image processors."""
+    """Of tokenizers with one vocabulary, of image processors, or of processors that hold both."""
     first = tunings[0]
+    if hasattr(first, "get_attributes"):
+        first = copy.copy(first)
+        for name in first.get_attributes():
+            setattr(
+                first, name, merged_processor(getattr(base, name), [getattr(own, name) for own in tunings])
+            )
+        return first
     if hasattr(first, "to_dict"):
         changes = _changes("image processor", base.to_dict(), [own.to_dict() for own in tunings])
         return type(first).from_dict(first.to_dict() | changes) if changes else first

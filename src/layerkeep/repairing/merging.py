@@ -73,7 +73,7 @@ def merge(
         models = [untie(sharing_copy(model)) if tied_ends(model) else model for model in models]
     base = as_whole("the base", kinship.checked_base(base, pairs[0][0]))
     earlier = kinship.base_tensors(base, models[0])
-    path = None if kind_of(models[0]).writes_text else head_path(models[0])
+    path = head_path(models[0]) if kind_of(models[0]).has_classes else None
     _check(earlier, models, _names_in(path))
     of_base = earlier.get(f"{path}.weight".lstrip("."))
     head = None if path is None else MergedHead(path, of_base, class_names(base), models)

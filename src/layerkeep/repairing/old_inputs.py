@@ -12,8 +12,8 @@ from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
 from layerkeep.kinds import kind_of
+from layerkeep.kinds.stand_ins import StandIns
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.writing.generation import SelfGenerated
 
 _HELD_OUT_SHARE = 1 / 5
 
@@ -46,7 +46,7 @@ def old_inputs(
 
     def probes(part: Sample, for_training: bool) -> Probes:
         found = recorded(objective, part, seed)
-        return data.finish(found, for_training) if isinstance(data, SelfGenerated) else found
+        return data.finish(found, for_training) if isinstance(data, StandIns) else found
 
     return OldInputs(fitted, lambda: probes(fitted, True), probes(held_out, False))
 

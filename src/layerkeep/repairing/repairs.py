@@ -48,8 +48,8 @@ def repair(
         tuned: The model after it: a whole one, or a PEFT model with a LoRA or DoRA adapter.
         new: Batches of the new task's inputs. A classifier's need no labels.
         old: Batches of old inputs. They need no labels, and need not be the base's training data.
-            Without them, a language model writes its own, near the new ones.
-        tokenizer: Lets a language model write.
+            Without them, a stock model gets stand-ins near the new ones, as under `KeeperCallback()`.
+        tokenizer: For stand-ins that are text.
         budget: In place of that trade, keep as much of the new task as this drift allows, in nats.
         strength: In place of that trade, weigh the old inputs by this against the new ones.
         steps: Of the distillation: by default 48. With 0 there is only the solve,
@@ -57,7 +57,7 @@ def repair(
         samples: How many to draw of each kind. By default 96 new and 160 old passages, or 512 other samples.
         seed: For the draws, and for the text that is written.
         forward: (model, batch) -> outputs, for any other call or to select a head.
-        likelihood: As in `Keeper.consolidate`. Without labels, it is "categorical" by default.
+        likelihood: As in `audit`.
         report: Is given the front, which prints as a table and has `to_dict()`. None keeps quiet.
 
     Examples:
@@ -104,7 +104,7 @@ def repair(
 
     chosen = _choose(candidates, budget, strength)
     if report:
-        report(Front(candidates.points, chosen))
+        report(Front(candidates.points, chosen, str(objective.likelihood)))
     return update.finished(candidates.weights(chosen))
 
 

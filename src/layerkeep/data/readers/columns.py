@@ -46,6 +46,8 @@ class Columns:
     usual_inputs: Sequence[str] = ()
     """Names from an earlier time, as is `usual_label`. They count in a table that has them."""
     usual_label: str | None = None
+    preferred_inputs: Sequence[str] = ()
+    """Names that go before the common ones. The first that a table has decides."""
 
     @property
     def inputs(self) -> Sequence[str]:
@@ -53,14 +55,19 @@ class Columns:
 
     def recognised(self, cells: Sequence[str]) -> int:
         """How many of the two columns a row would name, were it the header."""
-        inputs = self.inputs or [*self.usual_inputs, *" ".join(_INPUTS).split()]
+        inputs = self.inputs or [*self.usual_inputs, *self.preferred_inputs, *" ".join(_INPUTS).split()]
         labels = [self.label] if self.label else [self.usual_label or "label", *" ".join(_LABELS).split()]
         keys = set(map(column_key, cells))
         return sum(not keys.isdisjoint(map(column_key, names)) for names in (inputs, labels))
 
     def surely_named(self, cells: Sequence[str]) -> bool:
         """Whether a row has a name that a sample would hardly hold: a label may well be "question"."""
-        sure = set(map(column_key, self.inputs or [*self.usual_inputs, "text", "image", "path"]))
+        sure = set(
+            map(
+                column_key,
+                self.inputs or [*self.usual_inputs, *self.preferred_inputs, "text", "image", "path"],
+            )
+        )
         return self.recognised(cells) == 2 or not sure.isdisjoint(map(column_key, cells))
 
     def choose(self, names: Sequence[str], source: str) -> tuple[list[int], int | None]:
@@ -90,7 +97,7 @@ class Columns:
             at: name for at, name in enumerate(names) if at != labels and column_key(name) not in _ROW_NUMBERS
         }
         fitting = {place: name for place, name in free.items() if column_key(name) not in unwanted}
-        found = _detected(fitting, _INPUTS) or _detected(free, _INPUTS)
+        found = _detected(fitting, (*self.preferred_inputs, *_INPUTS)) or _detected(free, _INPUTS)
         # Without one known name, the first row may be a sample and no header.
         if not found and labels is not None and len(free) == 1:
             found = list(free)

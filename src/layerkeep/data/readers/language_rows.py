@@ -7,17 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from layerkeep.data.readers import folders, sources
+from layerkeep.data.readers import sources
 from layerkeep.data.readers.columns import Columns, column_key
-from layerkeep.data.readers.hub_sets import is_hub_name
-from layerkeep.data.readers.table_files import (
-    LOOSE_ENDINGS,
-    TABLE_ENDINGS,
-    Shard,
-    hub_shard,
-    open_shard,
-    table_ending,
-)
+from layerkeep.data.readers.shards import tables_of
+from layerkeep.data.readers.table_files import Shard, open_shard, table_ending
 from layerkeep.data.readers.text_files import MAX_FIELD, lines_of
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.user_text import listing
@@ -99,19 +92,11 @@ def language_row(cells: Mapping[str, Any], place: str) -> LanguageRow:
 
 
 def _rows(source: str, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
-    path = sources.local_path(source)
-    if path.is_dir():
-        files = folders.split_tables(path, "train") or folders.shards(folders.tables_in(path))
-    else:
-        files = [path] if path.exists() else sources.matching_files(source)
-    if not files and not path.exists():
-        is_on_hub = is_hub_name(source) and table_ending(path) not in sources.FILE_ENDINGS
-        if not is_on_hub or (table := hub_shard(source, "train")) is None:
-            raise LayerkeepError(f"There is no file or folder {source!r}. {_REMEDY}")
-        yield from _of_table(table, text_column, needs_answers)
+    files = tables_of(source, _REMEDY)
+    if isinstance(files, Shard):
+        yield from _of_table(files, text_column, needs_answers)
+        return
     for file in files:
-        if table_ending(file) not in TABLE_ENDINGS + LOOSE_ENDINGS:
-            raise LayerkeepError(f"{file} is not a CSV, TSV, Excel, JSON or Parquet file. {_REMEDY}")
         if table_ending(file) == ".txt" and not text_column:
             lines = enumerate(map(str.strip, lines_of(file)), start=1)
             yield from (_row({"text": line}, f"{file}, row {number}") for number, line in lines if line)

@@ -20,7 +20,13 @@ from layerkeep.data.readers.table_files import LOOSE_ENDINGS, TABLE_ENDINGS, tab
 from layerkeep.data.readers.text_files import lines_of, plain_text
 from layerkeep.system.errors import LayerkeepError, warn
 
-_CONTENT = {"image": "images", "text": "texts", "array": "arrays that are not images of bytes (uint8)"}
+GIVEN_TEXT = "the given text"
+_CONTENT = {
+    "image": "images",
+    "text": "texts",
+    "audio": "sounds",
+    "array": "arrays that are not images of bytes (uint8)",
+}
 
 
 def read_inputs(
@@ -29,11 +35,18 @@ def read_inputs(
     input_column: str | Sequence[str] | None = None,
     keep_others: bool = False,
     usual_inputs: Sequence[str] = (),
+    preferred_inputs: Sequence[str] = (),
 ) -> Examples:
     """Inputs for a model of that `kind`. Any labels beside them are a column like the others."""
     if kind == "image" and source in DATASET_NAMES:
         return sources.read_built_in(source, None)
-    columns = Columns(input_column, kind=kind, keeps_others=keep_others, usual_inputs=usual_inputs)
+    columns = Columns(
+        input_column,
+        kind=kind,
+        keeps_others=keep_others,
+        usual_inputs=usual_inputs,
+        preferred_inputs=preferred_inputs,
+    )
     found = _bare_inputs(source, columns) or sources.read_training_split(source, columns)
     examples = sources.not_empty(
         Examples(found.kind, found.inputs, places=found.places, other_cells=found.other_cells), source
@@ -81,7 +94,7 @@ def _literal(source: str, path: Path) -> Examples | None:
             f"There is no file or folder {source!r}. Correct the name; or, if it is the text to classify, "
             "put it into a table under the header text."
         )
-    return Examples("text", [plain_text(source, "the given text")], places=["the given text"])
+    return Examples("text", [plain_text(source, GIVEN_TEXT)], places=[GIVEN_TEXT])
 
 
 def _looks_like_a_path(source: str, path: Path) -> bool:

@@ -1,0 +1,124 @@
+"""What stands in for a model's old data under a Trainer, from the trainer's own rows."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from transformers import Trainer
+
+from layerkeep import LayerkeepError
+from layerkeep.calling.batches import Batch, in_batches
+from layerkeep.integrations.trainer_inputs import collated
+from layerkeep.integrations.trainer_text import TrainerText, sample_count, say
+from layerkeep.kinds import kind_of
+from layerkeep.kinds.kind import Kind, longest_text
+from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, some_of
+from layerkeep.kinds.vision_language import VisionLanguage, WithImages, has_images
+from layerkeep.system.distributed import Ranks
+from layerkeep.system.errors import warn
+
+_FOR_EVERY_KIND = ("keep", "samples")
+
+
+class _Tuning(NamedTuple):
+    trainer: Trainer
+    kind: Kind
+    batches: list[Batch]
+    """Empty for a language model that learns only text."""
+    as_text: list[Batch] | None
+    """For a language model that learns on images."""
+
+
+@dataclass
+class TrainerStandIns:
+    text: TrainerText
+    likelihood: str | None
+    _taught: dict[str, list[Batch]] = field(default_factory=dict)
+    """By their digest, each tuning's batches. They stay in memory only."""
+
+    def key(self, trainer: Trainer) -> str:
+        """It takes all the inputs that the probes hold, also those of earlier tunings, to know it."""
+        return self._key(self._read(trainer))
+
+    def remember(self, trainer: Trainer) -> None:
+        """So that later tunings are held on this one's inputs."""
+        self._remember(self._read(trainer))
+
+    def made(self, trainer: Trainer) -> StandIns:
+        tuning = self._read(trainer)
+        made = self._made(tuning) if tuning.batches else self.text.written(trainer)
+        self._remember(tuning)
+        return made
+
+    def _made(self, tuning: _Tuning) -> StandIns:
+        trainer, kind, batches, as_text = tuning
+        model: Any = trainer.model
+        tokenizer, seed = self.text.tokenizer_of(trainer), trainer.args.seed
+        samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(batches)
+        kept = [
+            batch for each in earlier for batch in some_of(each, max(1, samples // 2 // len(earlier)), seed)
+        ]
+        if isinstance(kind, VisionLanguage):
+            text = self.text.written(trainer, as_text)
+            images = kind.on_images(model, tokenizer, samples, seed, batches)
+            made: StandIns = WithImages.of(text, replace(images, written=[*images.written, *kept]))
+        else:
+            say(trainer.args, f"The outputs of the {kind.name} will be held on inputs near the new data.")
+            made = as_stand_ins(kind.stand_in(model, tokenizer, samples, seed, batches), seed)
+            written = [*made.written, *kind.held(model, [*kept, *self._kept(tuning)])]
+            made = Ranks.current().gather(Inputs(written, made.held_out, True, made.key))[0]
+        assert isinstance(made, Inputs)
+        return replace(made, key=Ranks.current().gather(self._key(tuning))[0])
+
+    def _read(self, trainer: Trainer) -> _Tuning:
+        kind = kind_of(trainer.model, self.likelihood)  # type: ignore[arg-type]
+        loader = trainer.callback_handler.train_dataloader
+        if isinstance(kind, VisionLanguage):
+            batches: list[Batch] = []
+            with suppress(LayerkeepError):  # as for preferences and rewards, whose text is read otherwise
+                batches = collated(loader.dataset, loader.collate_fn, 1)
+            if any(map(has_images, batches)) and all("input_ids" in batch for batch in batches):
+                return _Tuning(trainer, kind, list(filter(has_images, batches)), kind.as_text(batches))
+            if {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ()):
+                warn("This trainer's images cannot be read, so only answers on text are held and measured.")
+        if kind.reads_rows:
+            return _Tuning(trainer, kind, [], None)
+        given = {name for name, value in self.text.options.items() if value is not None}
+        if unfit := sorted(given.difference(_FOR_EVERY_KIND)):
+            raise LayerkeepError(
+                f"{unfit[0]}= is for a language model, and this is a {kind.name}. Leave it out."
+            )
+        size = trainer.args.per_device_train_batch_size
+        return _Tuning(trainer, kind, collated(loader.dataset, loader.collate_fn, size), None)
+
+    def _kept(self, tuning: _Tuning) -> list[Batch]:
+        """Those of `keep=`: texts, or rows like the trainer's."""
+        trainer, kind = tuning[:2]
+        entries, size = self.text.options.get("keep"), trainer.args.per_device_train_batch_size
+        if not entries or kind.reads_rows:
+            return []
+        if all(isinstance(entry, Mapping) for entry in entries):
+            return collated(entries, trainer.callback_handler.train_dataloader.collate_fn, size)
+        texts = [getattr(entry, "prompt", None) or getattr(entry, "completion", entry) for entry in entries]
+        if kind.content not in ("text", None) or not all(isinstance(text, str) for text in texts):
+            raise LayerkeepError(f"For this {kind.name}, keep= takes rows like the trainer's. Give those.")
+        tokenizer = self.text.tokenizer_of(trainer)
+        return in_batches(kind.encoded(tokenizer, texts, None, longest_text(kind.config, None)), size)
+
+    def _earlier(self, batches: list[Batch]) -> list[list[Batch]]:
+        own = digest(batches)
+        return [each for name, each in self._taught.items() if name != own]
+
+    def _key(self, tuning: _Tuning) -> str:
+        keys = [self.text.key(tuning.trainer, tuning.as_text)] if tuning.kind.reads_rows else []
+        if not tuning.batches:
+            return keys[0]
+        held = [tuning.batches, self._kept(tuning), *self._earlier(tuning.batches)]
+        return digest([keys + sorted(map(digest, held))])
+
+    def _remember(self, tuning: _Tuning) -> None:
+        if tuning.kind.reads_rows:
+            self.text.remember(tuning.trainer, tuning.as_text)
+        if tuning.batches:
+            self._taught[digest(tuning.batches)] = tuning.batches
