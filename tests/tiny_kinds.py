@@ -1,4 +1,4 @@
-"""A tiny stock model of each kind, with its processor, its task's rows, and the layers that give its outputs."""
+"""A tiny stock model of each kind, with its processor, its task's rows, and the layers of its outputs."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -50,7 +50,11 @@ def bert(head, **options):
 
 def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "vocab_size": len(TOKENS)}
-    return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, eos_token_id=3, **sizes))
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(decoder_start_token_id=0, max_position_embeddings=12, **sizes)
+    )
+    model.generation_config.eos_token_id = 3
+    return model
 
 
 def whisper():
@@ -75,7 +79,8 @@ def whisper():
 def ctc():
     config = hf.Wav2Vec2Config(
         **BERT, conv_dim=(8, 8), conv_stride=(4, 4), conv_kernel=(8, 4), num_conv_pos_embeddings=8,
-        num_conv_pos_embedding_groups=2, feat_extract_norm="layer", do_stable_layer_norm=True, mask_time_prob=0.0,
+        num_conv_pos_embedding_groups=2, feat_extract_norm="layer", do_stable_layer_norm=True,
+        mask_time_prob=0.0,
     )  # fmt: skip
     return hf.Wav2Vec2ForCTC(config)
 
@@ -100,7 +105,7 @@ def clip():
 
 def llava():
     words = hf.LlamaConfig(
-        **BERT | {"vocab_size": IMAGE + 1}, bos_token_id=2, eos_token_id=3, max_position_embeddings=64
+        **BERT | {"vocab_size": IMAGE + 1}, bos_token_id=2, eos_token_id=3, max_position_embeddings=40
     )
     config = hf.LlavaConfig(
         text_config=words,
@@ -108,7 +113,9 @@ def llava():
         image_token_index=IMAGE,
         vision_feature_layer=-1,
     )
-    return hf.LlavaForConditionalGeneration(config)
+    model = hf.LlavaForConditionalGeneration(config)
+    model.generation_config.eos_token_id = list(range(3, 14))  # so that its answers are short
+    return model
 
 
 def llava_processor():
@@ -162,16 +169,20 @@ CASES = {
         (("qa_outputs.weight", 0), ("qa_outputs.weight", 1)), "categorical",
     ),
     "seq2seq": Case(
-        t5, tokenizer, lambda: text(labels=tokens(4)), (("decoder.final_layer_norm.weight", ALL),), "masked-lm"
+        t5, tokenizer, lambda: text(labels=tokens(4)),
+        (("decoder.final_layer_norm.weight", ALL),), "masked-lm"
     ),
     "whisper": Case(
-        whisper, lambda: hf.WhisperProcessor(hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1), tokenizer()),
+        whisper,
+        lambda: hf.WhisperProcessor(hf.WhisperFeatureExtractor(feature_size=8, chunk_length=1), tokenizer()),
         lambda: {"input_features": torch.randn(8, 100), "labels": tokens(4)},
         (("model.decoder.layer_norm.weight", ALL),), "masked-lm",
     ),
     "ctc": Case(
-        ctc, lambda: hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(return_attention_mask=True), tokenizer()),
-        lambda: {"input_values": torch.randn(200), "labels": tokens(3)}, (("lm_head.weight", ALL),), "masked-lm",
+        ctc,
+        lambda: hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(return_attention_mask=True), tokenizer()),
+        lambda: {"input_values": torch.randn(200), "labels": tokens(3)},
+        (("lm_head.weight", ALL),), "masked-lm",
     ),
     "detector": Case(
         detector, images, lambda: picture(labels=objects()),

@@ -151,6 +151,16 @@ def test_checkpoints_hide_the_users_words_and_resume_exactly(tmp_path, where):
     assert torch.equal(trained_weights(resumed), trained_weights(unbroken))
 
 
+def test_a_later_tunings_data_does_not_open_the_probes_of_an_earlier_one(tmp_path):
+    model, callback, later = llama(), KeeperCallback(**FEW), taught([[4, 5]] * 8, [9, 0])
+    train(tmp_path, model, taught([SECRET] * 8, [9, 0]), callback, max_steps=1)
+    train(tmp_path, model, later, callback, **SAVING | {"max_steps": 2})
+    assert count_in(callback.keeper.state_dict(), SECRET) > 0
+    with pytest.warns(lk.LayerkeepWarning, match="does not resume exactly"):
+        train(tmp_path, model, later, stranger := KeeperCallback(**FEW), resume="checkpoint-2", **SAVING)
+    assert count_in(stranger.keeper.state_dict(), SECRET) == 0
+
+
 def test_without_the_data_a_checkpoint_gives_only_its_general_probes(tmp_path):
     rows, model = taught([SECRET] * 8, [9, 0]), llama()
     train(tmp_path, model, rows, KeeperCallback(**FEW), **SAVING)

@@ -39,5 +39,4 @@ def test_the_positions_that_count_are_the_labels_or_else_the_real_tokens(make, l
 
 def test_the_commands_do_not_load_a_tagger_as_another_kind(tmp_path):
     tagger().save_pretrained(tmp_path)
-    with pytest.raises(lk.LayerkeepError, match="is a tagger"):
-        kind_of_tuning(str(tmp_path), str(tmp_path))
+    assert kind_of_tuning(str(tmp_path), str(tmp_path)).name == "tagger"

@@ -14,7 +14,7 @@ from layerkeep.kinds import kind_of, stored_kind
         ("LlamaForCausalLM", {}, "CausalLM", "causal-lm"),
         ("GPT2LMHeadModel", {}, "CausalLM", "causal-lm"),
         ("BartForCausalLM", {}, "CausalLM", "causal-lm"),
-        ("Gemma3ForConditionalGeneration", {}, "CausalLM", "causal-lm"),
+        ("Gemma3ForConditionalGeneration", {}, "VisionLanguage", "causal-lm"),
         ("T5ForConditionalGeneration", {}, "Seq2Seq", "masked-lm"),
         ("MarianMTModel", {}, "Seq2Seq", "masked-lm"),
         ("BertForMaskedLM", {}, "MaskedLM", "masked-lm"),

@@ -117,7 +117,7 @@ def test_the_average_is_kept_where_the_solve_is_worse():
 def test_bare_encoders_are_checked_on_their_values():
     base, other = tiny.llama().model, counted(tiny.llama(), 0.003, 2).model
     _, found = reported(base, [(base, new_text()), (other, new_text())])
-    assert found["tasks"][0]["likelihood"] == "gaussian" and found["tasks"][0]["drift"] > 0
+    assert found["tasks"][0]["likelihood"] == "cosine" and found["tasks"][0]["drift"] > 0
 
 
 def rope(theta):

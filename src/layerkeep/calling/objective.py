@@ -192,8 +192,8 @@ class Objective:
         if count > 1 and not (self._loss or self._kind_knows_outputs or AND in (self.likelihood or "")):
             warn(
                 f"The model gives {count} outputs, and only one is counted, so a change in the others goes "
-                f"unseen. Name a likelihood for each, as in likelihood={AND.join(['categorical'] * count)!r}, "
-                "or pass forward= that returns only what counts."
+                f"unseen. Name one likelihood for each, as in {AND.join(['categorical'] * count)!r}, or pass "
+                "forward= that returns only what counts."
             )
 
     def assume_logits(self, prediction: Prediction) -> None:

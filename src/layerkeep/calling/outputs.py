@@ -34,8 +34,8 @@ def aligned(parts: Sequence[Tensor], likelihood: str) -> list[Tensor]:
     is_map = any(part.ndim > 3 and name == "categorical" for part, name in zip(parts, names, strict=True))
     if is_map or any(part.shape[1] not in (1, positions) or len(part) != len(parts[0]) for part in shaped):
         raise LayerkeepError(
-            f"Outputs of the shapes {', '.join(str(tuple(part.shape)) for part in parts)} do not go together. "
-            "Pass forward= that returns each as [samples, values] or [samples, positions, values], with the "
+            f"Outputs of the shapes {', '.join(str(tuple(part.shape)) for part in parts)} do not fit. Pass "
+            "forward= that returns each as [samples, values] or [samples, positions, values], with the "
             "same positions in all."
         )
     return [part.expand(-1, positions, -1) for part in shaped]

@@ -67,6 +67,11 @@ class RunningTrainer:
                 own[name] = preceded.method
 
 
+def training_loader(trainer: Trainer) -> Any:
+    """Its data set and its collator are the trainer's, less the columns that the model does not take."""
+    return trainer.callback_handler.train_dataloader
+
+
 class _Preceded:
     def __init__(self, method: Callable[..., Any], action: Callable[..., None], was_own: bool) -> None:
         self.method, self._action, self.was_own = method, action, was_own

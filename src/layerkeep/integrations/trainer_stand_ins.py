@@ -9,6 +9,7 @@ from transformers import Trainer
 
 from layerkeep import LayerkeepError
 from layerkeep.calling.batches import Batch, in_batches
+from layerkeep.integrations.running_trainer import training_loader
 from layerkeep.integrations.trainer_inputs import collated
 from layerkeep.integrations.trainer_text import TrainerText, sample_count, say
 from layerkeep.kinds import kind_of
@@ -73,7 +74,7 @@ class TrainerStandIns:
 
     def _read(self, trainer: Trainer) -> _Tuning:
         kind = kind_of(trainer.model, self.likelihood)  # type: ignore[arg-type]
-        loader = trainer.callback_handler.train_dataloader
+        loader = training_loader(trainer)
         if isinstance(kind, VisionLanguage):
             batches: list[Batch] = []
             with suppress(LayerkeepError):  # as for preferences and rewards, whose text is read otherwise
@@ -99,7 +100,7 @@ class TrainerStandIns:
         if not entries or kind.reads_rows:
             return []
         if all(isinstance(entry, Mapping) for entry in entries):
-            return collated(entries, trainer.callback_handler.train_dataloader.collate_fn, size)
+            return collated(entries, training_loader(trainer).collate_fn, size)
         texts = [getattr(entry, "prompt", None) or getattr(entry, "completion", entry) for entry in entries]
         if kind.content not in ("text", None) or not all(isinstance(text, str) for text in texts):
             raise LayerkeepError(f"For this {kind.name}, keep= takes rows like the trainer's. Give those.")

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layerkeep.calling.batches import batch_size, to_device
 from layerkeep.calling.measuring import measuring
 from layerkeep.kinds.kind import stock_model
+from layerkeep.system.extras import library
 from layerkeep.system.out_of_memory import explaining_memory
 from layerkeep.system.sharding.gathering import gathering
 
@@ -25,8 +27,9 @@ def writing(model: nn.Module, seed: int) -> Iterator[None]:
         gathering(model),
         torch.no_grad(),
     ):
-        # `measuring` puts back the random state of the CPU and of the model's devices.
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # `measuring` puts the random states back
+        if (device := next(model.parameters()).device).type not in ("cpu", "meta"):
+            torch.get_device_module(device).manual_seed(seed)
         yield
 
 
@@ -35,33 +38,33 @@ def answered(
 ) -> dict[str, Any]:
     """`inputs`, with `length` more tokens for the decoder after `start`. With no `heat`, the likeliest."""
     whole = stock_model(model)
-    settings, device = whole.generation_config, next(whole.parameters()).device
     if start is None:
         start = torch.full((batch_size(inputs), 1), first_token(whole))
-    config = whole.config
+    config, given = whole.config, start.shape[1]
     room = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-    width = min(start.shape[1] + length - 1, room or torch.inf)
-    stops = settings.eos_token_id
-    ends = torch.tensor([] if stops is None else stops, dtype=torch.long).view(-1)
-    tokens = torch.cat([start, start[:, :1].expand(-1, int(width) - start.shape[1] + 1)], 1)
-    scored = torch.zeros(len(tokens), int(width), dtype=torch.bool)
-    is_open = torch.ones(len(tokens), dtype=torch.bool)
-
-    arguments, newest = to_device(dict(inputs), device), start
-    for place in range(start.shape[1] - 1, int(width)):
-        result = whole(**arguments, decoder_input_ids=newest.to(device), use_cache=True)
-        logits = result.logits[:, -1].float().cpu()
-        chosen = (logits / heat).softmax(1).multinomial(1)[:, 0] if heat else logits.argmax(1)
-        scored[:, place], tokens[:, place + 1] = is_open, chosen
-        is_open = is_open & ~torch.isin(chosen, ends)
-        if not is_open.any():
-            break
-        arguments = {key: value for key, value in arguments.items() if key == "attention_mask"} | {
-            "encoder_outputs": _encoder_outputs(result),
-            "past_key_values": result.past_key_values,
-        }
-        newest = chosen[:, None]
+    # Whisper's own `generate` would choose the start itself, and leave it out of the result.
+    tokens = library("transformers", "hf").GenerationMixin.generate(
+        whole,
+        **to_device({**inputs, "decoder_input_ids": start}, whole.device),
+        **sampling(heat),
+        max_length=min(given + length, room or torch.inf),
+        min_length=0,
+    ).cpu()
+    scored = F.pad(until_the_end(whole, tokens[:, given:]), (given - 1, 0))
     return {**inputs, "decoder_input_ids": tokens[:, :-1], SCORED: scored}
+
+
+def sampling(heat: float) -> dict[str, Any]:
+    """Options for `generate` that give one plain sequence, whatever the model's own settings are."""
+    plain = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "use_cache": True}
+    return plain | ({"do_sample": True, "temperature": heat} if heat else {"do_sample": False})
+
+
+def until_the_end(whole: Any, written: Tensor) -> Tensor:
+    """Which tokens come no later than the first that ends an answer."""
+    stops = whole.generation_config.eos_token_id
+    is_end = torch.isin(written, torch.tensor([] if stops is None else stops, dtype=torch.long)).long()
+    return is_end.cumsum(1) - is_end == 0
 
 
 def answer_tokens(batch: Mapping[str, Any], row: int) -> list[int]:
@@ -73,9 +76,3 @@ def first_token(whole: Any) -> int:
     places = (whole.generation_config, whole.config)
     found = (getattr(each, f"{name}_token_id", None) for name in ("decoder_start", "bos") for each in places)
     return int(next((token for token in found if token is not None), 0))
-
-
-def _encoder_outputs(result: Any) -> Any:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    return BaseModelOutput(last_hidden_state=result.encoder_last_hidden_state)

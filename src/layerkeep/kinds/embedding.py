@@ -1,7 +1,7 @@
 """Models that give a vector for each input: bare encoders, sentence-transformers, and two towers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ class Embedding(Kind):
     """Its outputs are [samples, vectors, values], and each of a sample's vectors counts."""
 
     name = "model that embeds its inputs"
-    input_columns = ("anchor", "query", "sentence1", "sentence_0")
+    input_columns: ClassVar[tuple[str, ...]] = ("anchor", "query", "sentence1", "sentence_0")
     likelihood = "cosine"
     reads_labels = needs_data = False
 
@@ -64,7 +64,7 @@ class Encoder(Embedding):
         return "AutoModel"
 
     def outputs(self, result: Any) -> Tensor:
-        states: Tensor = result.last_hidden_state if isinstance(result, Mapping) else result[0]
+        states: Tensor = result["last_hidden_state"] if isinstance(result, Mapping) else result[0]
         return states.flatten(2).mT if states.ndim == 4 else states
 
     def without_padding(self, outputs: Tensor, batch: Mapping[str, Any]) -> Tensor:

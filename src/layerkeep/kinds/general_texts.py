@@ -89,7 +89,7 @@ class GeneralTexts:
 
     def word(self) -> str:
         """A vocabulary has its common words first, and those are drawn more often."""
-        return self._words[int(self.random.random() ** 2 * len(self._words))]
+        return str(self._words[int(self.random.random() ** 2 * len(self._words))])
 
     def words(self, least: int, most: int) -> str:
         return " ".join(self.word() for _ in range(self.random.randint(least, most)))

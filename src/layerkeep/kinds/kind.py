@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor, nn
 
@@ -14,6 +14,8 @@ from layerkeep.calling.prediction import Prediction, output_tensor
 from layerkeep.kinds.stand_ins import divided, some_of
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.wrappers import unwrap
+
+Content: TypeAlias = Literal["text", "image", "audio"] | None
 
 _LONGEST_MADE_TEXT = 64
 NEEDS_OLD_INPUTS = (
@@ -40,7 +42,7 @@ class Kind:
     """PEFT's name for an adapter that brings such a head to a base without one."""
     reads_rows: ClassVar[bool] = False
     """Whether the commands read its data as texts and conversations to learn, and not as examples."""
-    content: ClassVar[Literal["text", "image", "audio"] | None] = None
+    content: ClassVar[Content] = None
     """What its inputs are. With None, the data tells, and may have labels."""
     input_columns: ClassVar[tuple[str, ...]] = ()
     """Names for the column of inputs, which go before the usual ones."""
@@ -52,7 +54,7 @@ class Kind:
         return architecture.endswith(cls.endings)
 
     def preprocessor(self, content: str) -> str:
-        """What prepares such data for it: "tokenizer", "image processor", or a "processor" that has several."""
+        """What prepares such data: "tokenizer", "image processor", or a "processor" that has several."""
         if content == "audio" or (self.content == "image" and self.text_columns):
             return "processor"
         return "image processor" if content == "image" else "tokenizer"
@@ -64,7 +66,7 @@ class Kind:
     def encoded(
         self, processor: Any, inputs: list[Any], texts: list[str] | None, longest: int | None
     ) -> Batch:
-        """A batch of `inputs`, with any `texts` that go with them. No text gets more than `longest` tokens."""
+        """A batch of `inputs`, with any `texts` that go with them. Texts are cut to `longest` tokens."""
         if self.content == "image":
             return dict(processor(inputs, return_tensors="pt"))
         return tokenized(processor, inputs, texts, longest)

@@ -1,7 +1,7 @@
 """Models with an encoder and a decoder, whose outputs lie along the labels and not along the input."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -9,7 +9,7 @@ from layerkeep.calling.batches import Batch, in_batches
 from layerkeep.calling.objective import Objective
 from layerkeep.kinds.decoding import SCORED, answer_tokens, answered, writing
 from layerkeep.kinds.instructions import Instructions
-from layerkeep.kinds.kind import Kind, longest_text, stock_model, takes, text_tokenizer, tokenized
+from layerkeep.kinds.kind import Content, Kind, longest_text, stock_model, takes, text_tokenizer, tokenized
 from layerkeep.kinds.stand_ins import divided, some_of
 
 ANSWER_LENGTH = 24
@@ -21,9 +21,9 @@ _OF_THE_ANSWER = ("labels", "decoder_input_ids", "decoder_attention_mask", SCORE
 
 class Seq2Seq(Kind):
     name = "model with an encoder and a decoder"
-    endings = ("ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
-    content = "text"
-    input_columns = ("prompt", "source", "instruction", "input", "article")
+    endings: ClassVar[tuple[str, ...]] = ("ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
+    content: ClassVar[Content] = "text"
+    input_columns: ClassVar[tuple[str, ...]] = ("prompt", "source", "instruction", "input", "article")
     writes_text = True
     needs_data = False
     likelihood = "masked-lm"
@@ -54,7 +54,7 @@ class Seq2Seq(Kind):
 
     def mask(self, batch: Mapping[str, Any]) -> Tensor | None:
         """The batch's `attention_mask` is the encoder's."""
-        return batch.get(SCORED, batch.get("decoder_attention_mask"))
+        return batch.get(SCORED if SCORED in batch else "decoder_attention_mask")
 
     def stand_in(
         self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None

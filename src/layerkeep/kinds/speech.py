@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,9 @@ from layerkeep.kinds.stand_ins import divided, some_of
 
 class Transcriber(Seq2Seq):
     name = "speech recogniser"
-    endings = ("ForSpeechToText", "SpeechEncoderDecoderModel", "Speech2TextForConditionalGeneration")
-    content = "audio"  # type: ignore[assignment]
-    input_columns = ()  # type: ignore[assignment]
+    endings: ClassVar[tuple[str, ...]] = ("ForSpeechToText", "SpeechEncoderDecoderModel", "Speech2TextForConditionalGeneration")
+    content = "audio"
+    input_columns = ()
     needs_data = True
 
     def auto_class(self, content: str) -> str:
@@ -40,7 +40,7 @@ class Transcriber(Seq2Seq):
 
 
 class Whisper(Transcriber):
-    endings = ("WhisperForConditionalGeneration",)  # type: ignore[assignment]
+    endings = ("WhisperForConditionalGeneration",)
 
     def encoded(
         self, processor: Any, inputs: list[Any], texts: list[str] | None, longest: int | None

@@ -12,7 +12,7 @@ from layerkeep.calling.batches import Batch, batch_size, in_batches, to_device, 
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.calling.probes import Probes
 from layerkeep.kinds.causal_lm import CausalLM
-from layerkeep.kinds.decoding import writing
+from layerkeep.kinds.decoding import sampling, until_the_end, writing
 from layerkeep.kinds.kind import is_attended, stock_model
 from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, divided, some_of
 from layerkeep.system.errors import LayerkeepError
@@ -59,7 +59,7 @@ class WithImages(Inputs):
 
 class VisionLanguage(CausalLM):
     name = "language model that reads images"
-    endings = ("ForConditionalGeneration",)  # type: ignore[assignment]
+    endings = ("ForConditionalGeneration",)
     content = "image"
     text_columns = ("prompt", "question", "instruction", "text")
 
@@ -87,7 +87,7 @@ class VisionLanguage(CausalLM):
         return has_images(batch) and "labels" in batch and not (batch["labels"] >= 0).any()
 
     def completed(self, model: nn.Module, batch: Batch) -> Batch:
-        return self._continued(model, batch, _ANSWER, is_drawn=False)
+        return self._continued(model, batch, _ANSWER, heat=0.0)
 
     def targets(self, batch: Mapping[str, Any]) -> Any:
         """An image's own tokens are not predicted."""
@@ -131,14 +131,14 @@ class VisionLanguage(CausalLM):
                 while end < len(tokens) and tokens[end] in marks:
                     end += 1
                 if (place + place // len(rows) * (len(rows) + 1)) % 2:
-                    opened = self._continued(model, _cut(row, end + _OPENING), _QUESTION, is_drawn=True)
+                    opened = self._continued(model, _cut(row, end + _OPENING), _QUESTION, _TEMPERATURE)
                     question = [
                         each for each in opened["input_ids"][0, end:].tolist() if each not in words.special
                     ]
                 else:
                     question = words.encode(_QUESTIONS[place // 2 % len(_QUESTIONS)])
                 asked = _extended(_cut(row, end), torch.tensor([question + handover], dtype=torch.long))
-                made.append(self._continued(model, asked, _ANSWER, is_drawn=True))
+                made.append(self._continued(model, asked, _ANSWER, _TEMPERATURE))
         return divided(made, seed, has_near=True)
 
     def _checked(self, batch: Batch) -> Batch:
@@ -149,20 +149,17 @@ class VisionLanguage(CausalLM):
     def _is_image(self, tokens: Tensor) -> Tensor:
         return tokens == (-1 if (image := getattr(self.config, "image_token_id", None)) is None else image)
 
-    def _continued(self, model: nn.Module, batch: Batch, length: int, is_drawn: bool) -> dict[str, Any]:
+    def _continued(self, model: nn.Module, batch: Batch, length: int, heat: float) -> dict[str, Any]:
         """With labels on what the model wrote."""
         whole, width = stock_model(model), batch["input_ids"].shape[1]
         places = (getattr(self.config, f"{each}_token_id", None) for each in ("image", "video", "boi"))
         tokens = whole.generate(
             **to_device({key: value for key, value in batch.items() if key != "labels"}, whole.device),
-            **{"do_sample": is_drawn} | ({"temperature": _TEMPERATURE} if is_drawn else {}),
+            **sampling(heat),
             max_new_tokens=length,
-            num_beams=1,
             suppress_tokens=[token for token in places if token is not None],
         )[:, width:].cpu()
-        stops = whole.generation_config.eos_token_id
-        is_end = torch.isin(tokens, torch.tensor([] if stops is None else stops, dtype=torch.long)).long()
-        labels = tokens.masked_fill(is_end.cumsum(1) > is_end, IGNORED_LABEL)
+        labels = tokens.where(until_the_end(whole, tokens), IGNORED_LABEL)
         return _extended(batch, tokens) | {"labels": F.pad(labels, (width, 0), value=IGNORED_LABEL)}
 
 

@@ -74,8 +74,8 @@ def _of_whole(base: str, tuned: str, config: Any) -> Kind:
     architecture = (config.architectures or [""])[0]
     if not architecture.endswith("Model"):
         raise LayerkeepError(
-            f"No kind of model knows the outputs of {tuned}, a {architecture or 'model without a class'}. Load "
-            "it in Python, and call layerkeep's function of the same name with forward= and likelihood=."
+            f"No kind of model knows the outputs of {tuned}, a {architecture or 'model without a class'}. "
+            "Load it in Python, and call layerkeep's function of the same name with forward= and likelihood=."
         )
     with _explained(tuned):
         return (SentenceEmbedding if all(map(sentence_folders.is_one, (tuned, base))) else Encoder)(config)
@@ -265,7 +265,7 @@ def _with_processor(
         return tuned
     if tuned.processor is None and base.processor is None:
         raise LayerkeepError(
-            f"Neither {base.source} nor {source} holds a tokenizer or an image processor, whichever it needs. "
+            f"Neither {base.source} nor {source} holds a tokenizer or an image processor, as it needs. "
             "Add it with its save_pretrained(FOLDER)."
         )
     if tuned.processor is None:

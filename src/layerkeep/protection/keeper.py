@@ -231,7 +231,7 @@ class Keeper:
                 data. Probes are kept in the state. Half measure the drift, and half are trained on to hold
                 it down. By default only stand-ins give probes.
             near: In place of `data`, batches of the task that comes next. Inputs near these then stand in
-                for the old data of a stock model, as under `KeeperCallback()`. `samples` can lower their number.
+                for the old data of a stock model, as under `KeeperCallback()`. They are at most 160.
             tokenizer: For stand-ins that are text.
         """
         protector = self._open(distributed)
