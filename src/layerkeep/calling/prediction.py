@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from layerkeep.calling import noise
 from layerkeep.calling.likelihoods import AND, Family, Uniforms, family_of
+from layerkeep.calling.reference import keyed_uniforms
 from layerkeep.system.devices import sent_to
 from layerkeep.system.errors import LayerkeepError, NotFiniteError
 from layerkeep.system.out_of_memory import raise_if_out_of_memory
@@ -174,16 +174,7 @@ class Prediction:
         return losses
 
     def uniforms(self, seed: int, indices: NDArray[np.int64]) -> Uniforms:
-        """Numbers keyed by sample and by place among its scored rows, so padding changes nothing."""
-        rows, _, owners = self.scored
-        owner = owners.cpu().numpy()
-        place = np.arange(len(owner)) - np.searchsorted(owner, owner)
-
-        def draw(width: int) -> Tensor:
-            numbers = noise.uniform(seed, indices[owner, None], place[:, None], np.arange(width))
-            return torch.from_numpy(numbers).to(rows.dtype).to(rows.device)
-
-        return draw
+        return keyed_uniforms(self.scored.rows, self.scored.owners.cpu().numpy(), seed, indices)
 
     def signs(self, seed: int, indices: NDArray[np.int64]) -> Callable[[slice], Tensor]:
         """Gives uncorrelated signs in the shape of a run of the scored rows, keyed as `uniforms` are.

@@ -21,6 +21,7 @@ from layerkeep.integrations.trainer_text import OPTIONS, TrainerText, say
 from layerkeep.protection.state_file import read_state
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LockedError, warn
+from layerkeep.system.progress import showing_progress
 
 __all__ = ["KeeperCallback"]
 
@@ -162,8 +163,9 @@ class KeeperCallback(TrainerCallback):
         if self._keeper is not None and len(self._keeper.tasks) > 1:
             return  # the user has consolidated the last tuning
         keeper = Keeper(model, **self._settings)
-        data = self._stand_ins.made(trainer) if self._data is None else self._data
-        keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **self._reading)
+        with showing_progress(trainer.is_world_process_zero() and not trainer.args.disable_tqdm):
+            data = self._stand_ins.made(trainer) if self._data is None else self._data
+            keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **self._reading)
         if self._keeper is not None:
             if not (keeper.structure or self._keeper.structure):
                 keeper.strength = self._keeper.strength

@@ -43,13 +43,17 @@ def answered(
     config, given = whole.config, start.shape[1]
     room = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     # Whisper's own `generate` would choose the start itself, and leave it out of the result.
-    tokens = library("transformers", "hf").GenerationMixin.generate(
-        whole,
-        **to_device({**inputs, "decoder_input_ids": start}, whole.device),
-        **sampling(heat),
-        max_length=min(given + length, room or torch.inf),
-        min_length=0,
-    ).cpu()
+    tokens = (
+        library("transformers", "hf")
+        .GenerationMixin.generate(
+            whole,
+            **to_device({**inputs, "decoder_input_ids": start}, whole.device),
+            **sampling(heat),
+            max_length=min(given + length, room or torch.inf),
+            min_length=0,
+        )
+        .cpu()
+    )
     scored = F.pad(until_the_end(whole, tokens[:, given:]), (given - 1, 0))
     return {**inputs, "decoder_input_ids": tokens[:, :-1], SCORED: scored}
 

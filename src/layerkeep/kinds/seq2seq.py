@@ -35,6 +35,12 @@ class Seq2Seq(Kind):
     def auto_class(self, content: str) -> str:
         return "AutoModelForSeq2SeqLM"
 
+    def encoded(
+        self, processor: Any, inputs: list[Any], texts: list[str] | None, longest: int | None
+    ) -> Batch:
+        batch = tokenized(processor, inputs, longest=longest)
+        return {key: batch[key] for key in ("input_ids", "attention_mask")}
+
     def is_incomplete(self, batch: Batch) -> bool:
         return isinstance(batch, Mapping) and batch.keys().isdisjoint(_OF_THE_ANSWER)
 
@@ -72,8 +78,7 @@ class Seq2Seq(Kind):
         near = [tokenizer.decode(row, skip_special_tokens=True) for row in rows]
 
         def answers(texts: list[str], heat: float) -> list[dict[str, Any]]:
-            batch = tokenized(tokenizer, texts, longest=longest)
-            inputs = {key: batch[key] for key in ("input_ids", "attention_mask")}
+            inputs = self.encoded(tokenizer, texts, None, longest)
             return [
                 answered(model, each, ANSWER_LENGTH, heat=heat)
                 for each in in_batches(inputs, _SAMPLES_A_PASS)

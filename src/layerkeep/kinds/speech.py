@@ -14,11 +14,16 @@ from layerkeep.kinds.decoding import answered, first_token, writing
 from layerkeep.kinds.kind import Kind, stock_model
 from layerkeep.kinds.seq2seq import ANSWER_LENGTH, Seq2Seq, without_answer
 from layerkeep.kinds.stand_ins import divided, some_of
+from layerkeep.system.progress import tracked
 
 
 class Transcriber(Seq2Seq):
     name = "speech recogniser"
-    endings: ClassVar[tuple[str, ...]] = ("ForSpeechToText", "SpeechEncoderDecoderModel", "Speech2TextForConditionalGeneration")
+    endings: ClassVar[tuple[str, ...]] = (
+        "ForSpeechToText",
+        "SpeechEncoderDecoderModel",
+        "Speech2TextForConditionalGeneration",
+    )
     content = "audio"
     input_columns = ()
     needs_data = True
@@ -59,7 +64,9 @@ class Whisper(Transcriber):
             return super().stand_in(model, tokenizer, samples, seed)
         batches, lots = [], random.Random(seed)
         with writing(model, seed):
-            for batch in map(without_answer, some_of(new, samples, seed)):
+            for batch in tracked(
+                some_of(map(without_answer, new), samples, seed), "Transcribing the new audio"
+            ):
                 ways = lots.choices(("timed", "translated", "foreign"), (2, 1, 1), k=batch_size(batch))
                 batches.append(answered(model, batch, ANSWER_LENGTH, self._prompts(model, batch, ways)))
         return divided(batches, seed, has_near=True)

@@ -16,6 +16,7 @@ from layerkeep.kinds.decoding import sampling, until_the_end, writing
 from layerkeep.kinds.kind import is_attended, stock_model
 from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, divided, some_of
 from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.progress import tracked
 from layerkeep.writing.vocabulary import Vocabulary
 
 _QUESTIONS = (
@@ -28,7 +29,7 @@ _QUESTIONS = (
     "Write a caption for it.",
     "What is in the background?",
 )
-_IMAGE_SHARE = 1 / 3
+_IMAGE_SHARE = 1 / 2  # of the passages of text
 _OPENING, _QUESTION, _ANSWER = 2, 8, 20  # in tokens
 _TEMPERATURE = 0.7
 _BY_TOKEN = ("token_type_ids", "mm_token_type_ids")
@@ -123,8 +124,9 @@ class VisionLanguage(CausalLM):
         handover = words.encode(words.template.direct.handover if words.chats else "\n")
         rows = [row for batch in batches if has_images(batch) for row in in_batches(batch, 1)]
         marks, made = words.special - words.turn_ends(handover), []
+        count = min(max(2, round(_IMAGE_SHARE * samples)), 2 * len(rows))
         with writing(model, seed):
-            for place in range(min(max(2, round(_IMAGE_SHARE * samples)), 2 * len(rows))):
+            for place in tracked(range(count), "Answering questions on the new images"):
                 row = rows[place % len(rows)]
                 tokens = row["input_ids"][0].tolist()
                 end = max(self._is_image(row["input_ids"][0]).nonzero().flatten().tolist(), default=-1) + 1

@@ -22,6 +22,7 @@ from layerkeep.curvature.fisher.diagonal import reached_anywhere, refuse_overflo
 from layerkeep.curvature.fisher.factors import Factor, Spectrum, add_partial_traces
 from layerkeep.curvature.gradients.ownership import Order, arrange, matching_order, scaled_gradients
 from layerkeep.curvature.gradients.sample_gradients import Signal
+from layerkeep.system.progress import tracked
 
 RANK = 64
 """The eigenvectors that are kept on each side."""
@@ -83,7 +84,7 @@ def measure_adapted_layers(
     seen, units = set(), 0
     orders: dict[str, Order | None] = {}
     with sample.ranks.together():
-        for chunk in sample:
+        for chunk in tracked(sample, "Measuring the importance of the weights"):
             calls = _Calls(objective, layers, chunk)
             units += calls.prediction.units
             for path, gradients, inputs in calls.gradients(signal, orders):

@@ -12,6 +12,7 @@ from layerkeep.calling.sampling import Indices, Sample
 from layerkeep.curvature.gradients.factored import FactoredGradient, add_powers
 from layerkeep.curvature.gradients.sample_gradients import SampleGradients, Signal
 from layerkeep.system.errors import LayerkeepError, NotFiniteError
+from layerkeep.system.progress import tracked
 
 
 def along(prediction: Prediction, directions: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ def mean_gradient_powers(
     gradients = SampleGradients(objective, parameters, signal)
     sums = DiagonalSums(parameters, power)
     with sample.ranks.together():
-        for chunk in sample:
+        for chunk in tracked(sample, "Measuring the importance of the weights"):
             for found in gradients(chunk):
                 for name, parts in found.items():
                     sums.add(name, parts)

@@ -27,6 +27,7 @@ from layerkeep.curvature.fisher.eigenbasis import Eigenbasis, cell_sizes
 from layerkeep.curvature.fisher.factors import Factor, add_partial_traces
 from layerkeep.curvature.gradients.factored import slices
 from layerkeep.curvature.gradients.sample_gradients import SampleGradients, Signal
+from layerkeep.system.progress import tracked
 
 # With the anchor, the state stays within 4 numbers a weight. A small model may have more.
 _NUMBERS_A_WEIGHT = 2.9
@@ -133,7 +134,7 @@ def _measure(
     }
     sums, gradients.units = DiagonalSums(parameters), 0
     with sample.ranks.together():
-        for chunk in sample:
+        for chunk in tracked(sample, "Measuring the importance of the weights"):
             for found in gradients(chunk):
                 for block, basis in bases.items():
                     for outputs, inputs in block.sample_factors(found):
@@ -184,7 +185,7 @@ def _find_bases(
 
     gradients.units = 0
     with sample.ranks.together():
-        for chunk in sample:
+        for chunk in tracked(sample, "Measuring the importance of the weights"):
             for found in gradients(chunk):
                 for block in blocks:
                     for outputs, inputs in block.sample_factors(found):

@@ -18,7 +18,7 @@ from layerkeep.data.datasets.dataset import Dataset, pixel_checksum
 from layerkeep.data.datasets.pixel_sets import PIXEL_SETS, PixelSet, load_digits
 from layerkeep.data.examples import Examples
 from layerkeep.system.errors import LayerkeepError, unknown_choice
-from layerkeep.system.files import atomic_write
+from layerkeep.system.files import atomic_write, cache_folder
 
 DATASET_NAMES = (*PIXEL_SETS, "digits")
 _SPLITS = ("train", "test")
@@ -39,7 +39,7 @@ def load_dataset(name: str, data_dir: str | os.PathLike[str] | None = None) -> D
     # Changing any of the files changes the name of their decoded copy.
     identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    decoded = _cache_folder() / "decoded" / f"{name}-{key}.safetensors"
+    decoded = cache_folder() / "decoded" / f"{name}-{key}.safetensors"
     if not (splits := _read_decoded(decoded)):
         splits = [_decode(name, source, files, split) for split in _SPLITS]
         _write_decoded(decoded, splits)
@@ -58,7 +58,7 @@ def _local_files(name: str, source: PixelSet, folder: Path) -> list[Path]:
 
 
 def _downloaded_files(name: str, source: PixelSet) -> list[Path]:
-    folder = _cache_folder() / "downloads" / name
+    folder = cache_folder() / "downloads" / name
     if files := source.find_files(folder):
         return files
     import pooch  # Only a download needs its HTTP client.
@@ -90,12 +90,6 @@ def _decode(name: str, source: PixelSet, files: list[Path], split: str) -> Examp
             f"Replace or delete the damaged files; it needs {source.layout}."
         ) from error
     return examples
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("LAYERKEEP_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerkeep"
 
 
 def _read_decoded(path: Path) -> list[Examples]:

@@ -113,7 +113,7 @@ def _required_model(start: StartOptions, path: Path) -> str:
 
 
 def _first_model(source: str, start: StartOptions, examples: Examples) -> NamedClassifier:
-    if examples.kind == "array":
+    if examples.kind != "image" and examples.kind != "text":
         raise LayerkeepError("The data holds plain numbers, and `learn` takes images or text. Give either.")
     return open_classifier(
         source,
