@@ -113,9 +113,7 @@ def llava():
         image_token_index=IMAGE,
         vision_feature_layer=-1,
     )
-    model = hf.LlavaForConditionalGeneration(config)
-    model.generation_config.eos_token_id = list(range(3, 14))  # so that its answers are short
-    return model
+    return hf.LlavaForConditionalGeneration(config)
 
 
 def llava_processor():

@@ -51,7 +51,7 @@ def sees_each_output(base, tuned, keeper, batches, outputs, likelihood, tokenize
         wreck(tuned, *output)
         found = lk.audit(base, tuned, batches, tokenizer=tokenizer, layers="stage")
         assert found.likelihood == likelihood and likelihood in str(found)
-        assert min(found.drift, keeper.forecast().total) > 0.01, output
+        assert min(found.drift, keeper.forecast().total) > 0.05, output
     tuned.load_state_dict(trained)
     fronts, options = [], {"samples": 12, "steps": 3, "strength": 1, "tokenizer": tokenizer}
     lk.repair(base, tuned, new=batches, report=fronts.append, **options)
