@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from layerkeep.adapters import variants
+from layerkeep.adapters.merging import as_whole
 from layerkeep.adapters.names import (
     is_adapter_part,
     is_down_factor,
@@ -132,6 +133,25 @@ class Update:
             for name in names[:2]:
                 self.after.pop(name, None)
                 self.load([(name, self.before.pop(name))])
+
+
+def update_between(base: nn.Module, tuned: nn.Module, needs_whole: bool) -> Update:
+    """LoRA on the base's own weights is measured as it is. Any other adapter is merged into a copy."""
+    tuned = kinship.checked_model("tuned", tuned)
+    if kinship.checked_model("base", base) is tuned:
+        raise LayerkeepError(
+            "The base and the tuned model are one object, so no drift could show. Training works in place: "
+            "load the base again."
+        )
+    base = kinship.checked_base(base, tuned)
+    if (
+        needs_whole
+        or variants.is_peft(base)
+        or not variants.adds_products(tuned)
+        or kinship.moved_under_adapter(base, tuned)
+    ):
+        return Update(as_whole("the base", base), as_whole("the tuned model", tuned))
+    return Update(base, tuned)
 
 
 def _grown(before: Tensor, after: Tensor, is_table: bool) -> Tensor:
