@@ -49,7 +49,7 @@ class Tuning:
 
 def audit(name: str, data: Path) -> dict:
     tuning = Tuning(name, data)
-    found = lk.audit(tuning.base, tuning.tuned, tokenizer=tuning.tokenizer)
+    found = lk.audit(tuning.base, tuning.tuned, tokenizer=tuning.tokenizer, samples=64, checks=False)
     with torch.no_grad():
         true_drift = tuning.old.drift(tuning.tuned)
     return {

@@ -166,7 +166,7 @@ def test_a_merge_of_an_encoders_tunings_has_all_their_classes(layerkeep):
         ("audit shallow adapter", "do not belong together"),
         ("audit base shallow", "do not belong together"),
         ("audit base adapter --html new.jsonl", "would be lost"),
-        ("audit base adapter --old new.jsonl --label-column text", "has no labels"),
+        ("audit base adapter --old new.jsonl --label-column text", "holds the texts"),
         ("audit base adapter --max-drift nan", "finite number"),
         ("repair base adapter --new new.jsonl --out adapter", "holds other files: "),
         ("repair base adapter --new new.jsonl --out new.jsonl", "is not a folder"),

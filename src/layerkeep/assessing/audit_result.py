@@ -1,13 +1,14 @@
 """What an audit found, as figures and as text."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from layerkeep.system.text_table import number, table
-from layerkeep.system.user_text import printable
+from layerkeep.assessing import audit_text
+from layerkeep.assessing.abilities import verdict
+from layerkeep.assessing.abilities.shares import Ability, Example, Source
+from layerkeep.system.drift_scale import drift_in_words
+from layerkeep.system.text_table import number
 
-_SHOWN_CHARACTERS = 48
 _ENOUGH_NEIGHBOURS = 0.9
 
 
@@ -28,6 +29,14 @@ class Change:
 class Audit:
     """What an update cost on the old inputs. Printing it gives a summary."""
 
+    abilities: dict[str, Ability]
+    """A language model's by ability, and a classifier's by class."""
+    totals: dict[Source, Ability]
+    """The same over all abilities of each source, without checks of one that clearly improved."""
+    examples: list[Example]
+    """Whole answers, old beside new. Those that were lost go first."""
+    tasks: dict[str, dict[str, dict[str, float | None]]]
+    """By task and metric, the figure of lm-evaluation-harness "before" and "after"."""
     drift: float
     """The mean KL divergence from the base's predictions to the tuned model's, in nats a sample or token."""
     likelihood: str
@@ -62,64 +71,40 @@ class Audit:
     @property
     def verdict(self) -> list[str]:
         """The findings, as sentences."""
+        lines = verdict.sentences(self.abilities, self.totals)
+        if not lines and self.likelihood == "causal-lm":
+            lines.append("No answers were checked, so only the drift tells what was lost.")
         inputs = ("self-generated passage" if self.self_generated else "sample") + "s" * (self.samples != 1)
-        spread = f" (95% interval: {' to '.join(map(number, self.interval))})" if self.interval else ""
-        lines = [f"The drift is {number(self.drift)} nats{spread}, on {self.samples} {inputs}."]
-        lines.append(f"The likelihood is {self.likelihood}.")
+        spread = f", with a 95% interval of {' to '.join(map(number, self.interval))}" if self.interval else ""
+        lines.append(drift_in_words(self.drift, self.likelihood))
+        lines.append(f"It was measured on {self.samples:,} {inputs}{spread}.")
         if self.neighbours is not None:
             advice = (
                 "An index can stay." if self.neighbours >= _ENOUGH_NEIGHBOURS else "Build any index again."
             )
             lines.append(f"New queries find {self.neighbours:.0%} of their nearest old vectors. {advice}")
-        if self.accuracy:
+        if self.accuracy and not any((each.before, each.after) == self.accuracy for each in self.totals.values()):
             lines.append("The accuracy went from {:.1%} to {:.1%}.".format(*self.accuracy))
         if self.perplexity:
             lines.append("The perplexity went from {} to {}.".format(*map(number, self.perplexity)))
         if any(self.layers.values()):
             worst = max(self.layers, key=self.layers.__getitem__)
-            lines.append(f"{worst} has the largest share, {self.layers[worst] / self.drift:.0%}.")
+            lines.append(f"{worst} has the largest share of the drift, {self.layers[worst] / self.drift:.0%}.")
         return lines
+
+    def losses_over(self, share: float) -> list[str]:
+        """As `--max-lost` judges: empty if no more than that share of the right answers is lost."""
+        return verdict.over_limit(self.abilities, self.totals, share)
 
     def to_dict(self) -> dict[str, Any]:
         """As `layerkeep audit --json` prints it."""
-        document = asdict(self) | {"fragility": self.fragility}
+        document = {"verdict": self.verdict} | asdict(self) | {"fragility": self.fragility}
         for key in ("accuracy", "perplexity"):
             document[key] = document[key] and dict(zip(("before", "after"), document[key], strict=True))
+        for key in ("abilities", "totals"):
+            for name, each in getattr(self, key).items():
+                document[key][name] |= {"interval": list(each.interval), "is_lost": each.is_lost}
         return document | {"interval": self.interval and list(self.interval)}
 
     def __repr__(self) -> str:
-        columns = layer_columns(self)
-        layers = [
-            [
-                name,
-                *("-" if (value := column[name]) is None else number(value) for column in columns.values()),
-            ]
-            for name in self.layers
-        ]
-        changes = [
-            [_end_of(change.input), number(change.drift), _start_of(change.before), _start_of(change.after)]
-            for change in self.changes
-        ]
-        parts = ["\n".join(self.verdict), table(["layer", *columns], layers)]
-        if changes:
-            parts.append(table(["most changed input", "drift", "before", "after"], changes))
-        return "\n\n".join(parts)
-
-
-def layer_columns(audit: Audit) -> dict[str, Mapping[str, float | None]]:
-    """The figures by layer, under their headings."""
-    columns: dict[str, Mapping[str, float | None]]
-    columns = {"drift": audit.layers, "alone": audit.alone, "‖Δ‖": audit.moved, "fragility": audit.fragility}
-    if audit.eigenvalues:
-        columns["top eigenvalue"] = audit.eigenvalues
-    return columns
-
-
-def _start_of(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 1]}…"
-
-
-def _end_of(text: str) -> str:
-    text = printable(text)
-    return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[1 - _SHOWN_CHARACTERS :]}"
+        return audit_text.as_text(self)

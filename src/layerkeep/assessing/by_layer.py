@@ -21,6 +21,7 @@ from layerkeep.calling.probes import Probes
 from layerkeep.calling.sampling import Sample
 from layerkeep.curvature.hessian.sensitivity import top_eigenvalues
 from layerkeep.layers import Layer, LayerSpec, find_layers
+from layerkeep.system.progress import tracked
 
 
 def layers_of(update: Update, objective: Objective, sample: Sample, spec: LayerSpec) -> list[Layer]:
@@ -55,7 +56,7 @@ def drifts_alone(
     with measuring(update.model):
         probes = Probes.record(objective, sample, seed)
     drifts = {}
-    for layer in layers:
+    for layer in tracked(layers, "Measuring each layer's update"):
         update.load((name, update.after[name]) for name in layer.parameters)
         with measuring(update.model):
             drifts[layer.name] = probes.drift(objective) if layer.parameters and probes else 0.0

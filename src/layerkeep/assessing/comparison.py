@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from scipy import stats
 
+from layerkeep.assessing.abilities.classes import marks_by_class
+from layerkeep.assessing.abilities.shares import Example, Mark, Source
 from layerkeep.assessing.audit_result import Change
 from layerkeep.assessing.inputs import NOTHING_SCORED
 from layerkeep.assessing.neighbours import Neighbours
@@ -20,6 +22,7 @@ from layerkeep.calling.sampling import Chunk, Sample
 from layerkeep.kinds.kind import Kind
 from layerkeep.system.errors import LayerkeepError
 
+_SHOWN = 10
 _LARGEST_LOSS = 700.0  # whose exponential is finite
 
 
@@ -30,6 +33,10 @@ class SideBySide:
     kind: Kind
     tokenizer: Any
     classes: Sequence[str] | None
+    source: Source = "own"
+    """With any other, labels are not read."""
+    marks: dict[int, list[Mark]] = field(default_factory=dict)
+    """By sample, for a model with classes."""
     changes: list[Change] = field(default_factory=list)
     neighbours: Neighbours = field(default_factory=Neighbours)
     _units: list[int] = field(default_factory=list)
@@ -56,11 +63,16 @@ class SideBySide:
             )
             self.changes.append(Change(int(chunk.indices[owner]), *shown, *answers))
             self._units.append(len(own))
+            if self.kind.has_classes:
+                labels = targets[own] if targets is not None and self.source == "own" else None
+                self.marks[int(chunk.indices[owner])] = marks_by_class(
+                    old.family, rows[own], new.scored.rows[own], labels, self.classes, self.source
+                )
             if old.likelihood == "cosine":
                 self.neighbours.add(int(chunk.indices[owner]), rows[own], new.scored.rows[own])
 
     @torch.no_grad()
-    def with_whole_answers(self, changes: Sequence[Change], sample: Sample) -> list[Change]:
+    def _with_whole_answers(self, changes: Sequence[Change], sample: Sample) -> list[Change]:
         """Where the kind can show them. An embedder's answer is the nearest of the other inputs."""
         inputs = {change.index: change.input for change in self.changes}
         answers = {
@@ -81,6 +93,31 @@ class SideBySide:
             replace(change, before=pair[0], after=pair[1]) if (pair := answers.get(change.index)) else change
             for change in changes
         ]
+
+    def worst(self, sample: Sample) -> tuple[list[Change], list[Example]]:
+        """The inputs with the most drift. Among the examples, those whose answer was lost go first."""
+        lost = {
+            index: mark
+            for index, marks in self.marks.items()
+            for mark in marks
+            if mark.was_right and not mark.is_right
+        }
+        changes = sorted((each for each in self.changes if each.drift > 0), key=lambda each: (-each.drift, each.index))
+        chosen = changes[:_SHOWN], ([each for each in changes if each.index in lost] or changes)[:_SHOWN]
+        whole = {each.index: each for each in self._with_whole_answers([*chosen[0], *chosen[1]], sample)}
+        examples = [
+            Example(
+                ability=mark.ability if (mark := lost.get(each.index)) else None,
+                prompt=each.input,
+                expected=mark.ability if mark and mark.source == "own" else None,
+                before=whole[each.index].before,
+                after=whole[each.index].after,
+                is_lost=mark is not None,
+                index=each.index,
+            )
+            for each in chosen[1]
+        ]
+        return [whole[each.index] for each in chosen[0]], examples
 
     def drift(self) -> tuple[float, tuple[float, float] | None]:
         """The mean, and its interval. Tokens of one passage are not independent, so passages are counted."""

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
-from layerkeep.cli.audit import audit
+from layerkeep.cli.audit import ListAfterTasks, audit
 from layerkeep.cli.classes import PairedOptions, classes
 from layerkeep.cli.compare import compare
 from layerkeep.cli.demo import demo
@@ -31,6 +31,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(profile, run, sweep, report, protect, audit, repair, merge),
 )
 _PARSERS: dict[str, type[TyperCommand]] = {
+    "audit": ListAfterTasks,
     "classes": PairedOptions,
     "merge": ListAfterData,
     "protect": OptionsFirst,

@@ -2,23 +2,55 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import layerkeep as lk
 from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxLength, Old, Seed, Tuned
-from layerkeep.cli.notices import only_results_on_stdout, print_note, stderr
+from layerkeep.cli.notices import only_results_on_stdout, print_note
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag, LabelColumn
 from layerkeep.cli.output import print_json, stdout
 from layerkeep.system.checks import checked_number
-from layerkeep.system.errors import LayerkeepError
+
+if TYPE_CHECKING:
+    from layerkeep.data.examples import Examples
+
+
+class ListAfterTasks(TyperCommand):
+    """Reads `--tasks A B` and `--tasks A,B` as `--tasks A --tasks B`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            if word.startswith("--tasks="):
+                spread.append("--tasks")
+                word = word.removeprefix("--tasks=")
+            if "--tasks" in spread[-2:] and not word.startswith("-"):
+                names = [part for name in word.split(",") for part in ("--tasks", name)]
+                spread += names[spread[-1] == "--tasks" :]
+            else:
+                spread.append(word)
+        return super().parse_args(ctx, spread)
 
 
 def audit(
     base: Base,
     tuned: Tuned,
     old: Old = None,
+    new: Annotated[
+        str | None, typer.Option(metavar="DATA", help="The new task's inputs, to add some near them.")
+    ] = None,
+    checks: Annotated[bool, typer.Option(help="Have a language model answer the built-in checks.")] = True,
+    tasks: Annotated[
+        list[str] | None, typer.Option(metavar="NAME...", help="Benchmarks of lm-evaluation-harness.")
+    ] = None,
+    task_samples: Annotated[int | None, typer.Option(help="Questions of each task. Default: all.")] = None,
+    max_lost: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Exit with status 1 if more right answers are lost, as in 0.05."),
+    ] = None,
     max_drift: Annotated[
         float | None, typer.Option(metavar="NATS", help="Exit with status 1 if the drift is larger.")
     ] = None,
@@ -27,7 +59,9 @@ def audit(
     eigenvalues: Annotated[
         bool, typer.Option("--eigenvalues", help="Also each layer's top Hessian eigenvalue.")
     ] = False,
-    samples: Annotated[int | None, typer.Option(help="Default: 64 passages, or 1,000 other samples.")] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Default: 32 passages, 512 prompts, or 1,000 other samples.")
+    ] = None,
     seed: Seed = 0,
     weights: BaseWeights = None,
     input_column: InputColumn = None,
@@ -38,62 +72,66 @@ def audit(
     device: Device = "auto",
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure what a fine-tuning made a model forget, and in which layers."""
-    from layerkeep.data.examples import Examples
-    from layerkeep.kinds.classifier import class_names
-    from layerkeep.kinds.kind import NEEDS_OLD_INPUTS
-    from layerkeep.models import checkpoint_data, checkpoints
+    """Find which abilities and answers a fine-tuning lost, and in which layers."""
+    from layerkeep.assessing.audit_files import AuditFiles, widen_if_slow
+    from layerkeep.models import checkpoints
     from layerkeep.reports import writing
     from layerkeep.reports.audit_page import audit_page, thumbnail
     from layerkeep.system.devices import choose_device
+    from layerkeep.system.progress import showing_progress
 
     if max_drift is not None:
         checked_number("--max-drift", max_drift)
+    if max_lost is not None:
+        checked_number("--max-lost", max_lost, below=1)
     if html:
         writing.require_replaceable(html)
     place = choose_device(device)
-    with only_results_on_stdout():
+    with only_results_on_stdout(), showing_progress(True):
         kind = checkpoints.kind_of_tuning(base, tuned)
-        if old is None and kind.needs_data:
-            raise LayerkeepError(NEEDS_OLD_INPUTS)
-        names = [] if old is None else [old]
-        read = checkpoint_data.read_data(names, kind, data_dir, input_column, label_column, wants_labels=True)
-        data = read[0] if read else None
-        examples = data if isinstance(data, Examples) else None
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, data, place, weights)
-        labels = (
-            checkpoint_data.labels_for(before, examples, class_names(before.model), max_length)
-            if examples and kind.reads_labels and not kind.content
-            else None
+        files = AuditFiles.read(kind, old, new, data_dir, input_column, label_column)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, files.any, place, weights)
+        widen_if_slow(before.model, after.model)
+        found = lk.audit(
+            before.model,
+            after.model,
+            **files.arguments(before, max_length),
+            checks=checks,
+            tasks=tasks or (),
+            task_samples=task_samples,
+            samples=samples,
+            layers=layers,
+            eigenvalues=eigenvalues,
+            seed=seed,
+            likelihood=likelihood,
         )
-        options: dict[str, Any] = {"layers": layers, "eigenvalues": eigenvalues, "likelihood": likelihood}
-        with stderr.status("Measuring"):
-            found = lk.audit(
-                before.model,
-                after.model,
-                None if data is None else checkpoint_data.batches_for(before, data, max_length, labels),
-                tokenizer=None if examples and not kind.content else before.processor,
-                samples=samples,
-                seed=seed,
-                **options,
-            )
 
     images = {}
-    if examples:
-        name = examples.read if examples.kind == "text" else examples.place
-        found = replace(found, changes=[replace(each, input=name(each.index)) for each in found.changes])
+    if examples := files.examples:
+        found = _with_names(found, examples)
         if html and examples.kind == "image":
             images = {each.index: thumbnail(examples.read(each.index)) for each in found.changes}
-    has_passed = max_drift is None or found.drift <= max_drift
-    failure = (
-        [] if has_passed else [f"The drift of {found.drift:.3g} nats is above the limit of {max_drift:g}."]
-    )
+    failures = [] if max_lost is None else found.losses_over(max_lost)
+    if max_drift is not None and found.drift > max_drift:
+        failures.append(f"The drift of {found.drift:.3g} nats is above the limit of {max_drift:g}.")
     if as_json:
-        print_json(found.to_dict() | {"max_drift": max_drift, "passed": has_passed})
+        print_json(found.to_dict() | {"max_lost": max_lost, "max_drift": max_drift, "passed": not failures})
     else:
         stdout.print(str(found), soft_wrap=True)
     if html:
-        writing.write_page(audit_page(found, f"{tuned} against {base}", failure, images), html)
-    if failure:
-        print_note(failure[0], "red")
+        writing.write_page(audit_page(found, f"{tuned} against {base}", failures, images), html)
+    if failures:
+        print_note("\n".join(failures), "red")
         raise typer.Exit(1)
+
+
+def _with_names(found: "lk.Audit", examples: "Examples") -> "lk.Audit":
+    """Each input as its text, or as its place in the user's files."""
+    name = examples.read if examples.kind == "text" else examples.place
+    return replace(
+        found,
+        changes=[replace(each, input=name(each.index)) for each in found.changes],
+        examples=[
+            each if each.index is None else replace(each, prompt=name(each.index)) for each in found.examples
+        ],
+    )

@@ -25,10 +25,13 @@ _LATEX = str.maketrans(
 
 
 class Column(NamedTuple):
-    """`percent`, `points` (signed), `spread` and `interval` hold fractions, and show them times 100."""
+    """`percent`, `points` (signed), `spread` and `interval` hold fractions, and show them times 100.
+
+    A `passage` is a text that keeps its line breaks.
+    """
 
     heading: str
-    kind: Literal["text", "count", "number", "percent", "points", "spread", "interval"] = "text"
+    kind: Literal["text", "passage", "count", "number", "percent", "points", "spread", "interval"] = "text"
 
     def shown(self, value: Any) -> str:
         if value is None:
@@ -44,7 +47,7 @@ class Column(NamedTuple):
                 return _decimal(value.mean) + ("" if value.std is None else f" ± {_decimal(value.std)}")
             case "interval":
                 return " to ".join(_decimal(end, "+") for end in value)
-        return printable(value)
+        return printable(value, keep="\n" * (self.kind == "passage"))
 
     def exported_headings(self) -> list[str]:
         endings = {"spread": [" mean", " std"], "interval": [" low", " high"]}.get(self.kind, [""])
@@ -53,7 +56,7 @@ class Column(NamedTuple):
     def exported(self, value: Any) -> list[str]:
         if value is None:
             return [""] * len(self.exported_headings())
-        if self.kind == "text":
+        if self.kind in ("text", "passage"):
             return [spreadsheet_cell(str(value))]
         if self.kind in ("count", "number"):
             return [str(value)]

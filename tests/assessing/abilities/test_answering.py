@@ -35,9 +35,9 @@ def test_answers_equal_a_plain_greedy_loop_also_when_taken_up_again_and_at_the_c
     for row, answer in zip(rows, asked.answers(list(zip(questions, begun, strict=True)), 2), strict=True):
         tokens = list(row)
         while len(tokens) < min(len(row) + 12, asked.words.context):
-            if not (token := int(asked.model(torch.tensor([tokens])).logits[0, -1].argmax())):
+            tokens.append(int(asked.model(torch.tensor([tokens])).logits[0, -1].argmax()))
+            if tokens[-1] == 0:
                 break
-            tokens.append(token)
         assert list(row + answer.tokens) == tokens
 
 

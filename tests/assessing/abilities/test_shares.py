@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from layerkeep import LayerkeepError
 from layerkeep.assessing.abilities import verdict
 from layerkeep.assessing.abilities.shares import Mark, abilities_in, totals_in
 
@@ -64,10 +63,9 @@ def test_the_users_own_answers_are_held_to_the_limit_however_few_and_keep_their_
     assert "may have lost" in headline and "your inputs (40.0%)" in failure
 
 
-def test_near_inputs_fail_nothing_and_a_limit_with_nothing_to_go_by_is_refused():
+def test_near_inputs_fail_nothing_and_a_limit_with_nothing_to_go_by_is_not_passed():
     near = marks("near", 2, 30, 0, source="near")
     assert judged(near + marks("a", 40, 0, 0)) == ("No loss of abilities shows.", [])
     weak = near + marks("a", 3, 0, 0, never=200)
-    assert "too few" in verdict.sentences(abilities_in(weak), totals_in(weak))[0]
-    with pytest.raises(LayerkeepError, match="nothing to go by"):
-        judged(weak)
+    headline, (failure,) = judged(weak)
+    assert "too few" in headline and "nothing to go by" in failure

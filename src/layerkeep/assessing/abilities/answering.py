@@ -12,6 +12,7 @@ from layerkeep.assessing.abilities.questions import Answer, Question
 from layerkeep.calling.measuring import measuring
 from layerkeep.system.errors import NotFiniteError
 from layerkeep.system.out_of_memory import explaining_memory
+from layerkeep.system.progress import tracked
 from layerkeep.writing.decoding import decode
 from layerkeep.writing.vocabulary import Vocabulary
 
@@ -49,7 +50,8 @@ class Respondent:
             draft.room = int(min(draft.room, context - len(draft.tokens)))
         waiting = [draft for draft in drafts if draft.room > 0 and not draft.answer.has_ended]
         with explaining_memory("answering prompts", "Give shorter ones."), measuring(self.model):
-            for batch in _batches(waiting, context):
+            batches = list(_batches(waiting, context))
+            for batch in batches if rooms > 1 else tracked(batches, f"Answering {len(waiting)} prompts"):
                 self._write(batch, context, is_whole)
         return [draft.answer for draft in drafts]
 
@@ -70,10 +72,10 @@ class Respondent:
         decode(self.model, rows, choose, self.words.padding, int(steps))
 
     def _goes_on(self, draft: _Draft, token: int, is_whole: bool) -> bool:
-        if token in self.words.ends:
-            draft.answer = draft.answer._replace(has_ended=True)
-            return False
         tokens, stop = (*draft.answer.tokens, token), draft.question.stop
+        if token in self.words.ends:
+            draft.answer = Answer(draft.answer.text, True, tokens)
+            return False
         written = self.words.decode(tokens)
         text = _THOUGHTS.sub("", written)
         text, stopped, _ = text.partition(stop) if stop else (text, "", "")

@@ -2,30 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from layerkeep.assessing.abilities.answering import Respondent
 from layerkeep.assessing.abilities.questions import Answer, Question
-from layerkeep.assessing.abilities.shares import Mark
+from layerkeep.assessing.abilities.shares import Example, Mark
 
 _FURTHER_ROOMS = 2
 _MOST_EXAMPLES, _LEAST_EXAMPLES = 10, 3
-
-
-@dataclass(frozen=True)
-class Example:
-    """One input, with both models' whole answers."""
-
-    ability: str
-    prompt: str
-    expected: str | None
-    """Your own answer or label, if you gave one."""
-    before: str
-    after: str
-    is_lost: bool
-    """Whether a right answer turned wrong, or one without a label now says something else."""
 
 
 class Pair(NamedTuple):
@@ -70,10 +56,11 @@ def examples_of(base: Respondent, tuned: Respondent, pairs: Sequence[Pair]) -> l
         chosen = _gone_on(respondent, chosen, side, range(len(chosen)), is_whole=True)
     return [
         Example(
-            question.ability,
-            question.prompt,
-            question.expected if question.source == "own" else None,
-            *(answer.text + "…" * (not answer.has_ended) for answer in (before, after)),
+            ability=question.ability,
+            prompt=question.prompt,
+            expected=question.expected if question.source == "own" else None,
+            before=before.text + "…" * (not before.has_ended),
+            after=after.text + "…" * (not after.has_ended),
             is_lost=place < losses,
         )
         for place, (question, before, after) in enumerate(chosen)

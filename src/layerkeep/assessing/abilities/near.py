@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layerkeep.assessing.abilities.questions import Question
+from layerkeep.assessing.abilities.shares import NEAR
 from layerkeep.calling.measuring import measuring
 from layerkeep.system.distributed import Ranks
 from layerkeep.writing import sampler
@@ -11,7 +12,6 @@ from layerkeep.writing.openings import Openings
 from layerkeep.writing.rows import Row
 from layerkeep.writing.vocabulary import Vocabulary
 
-NAME = "near the new task"
 _LENGTH, _ROOM = 36, 32
 _TOKENS_AFTER_A_PLAIN_OPENING = 6
 
@@ -29,5 +29,5 @@ def near_questions(base: Any, words: Vocabulary, new: Sequence[Row], count: int,
     for passage, plain_end in zip(passages, plain_ends, strict=True):
         tokens = passage.tokens[: passage.answer_start or plain_end]
         if (prompt := words.exchanges(tokens, 0)[-1].prompt.strip()) not in taught:
-            questions[prompt] = Question(NAME, "near", prompt, (*tokens,), "agrees", None, _ROOM)
+            questions[prompt] = Question(NEAR, "near", prompt, (*tokens,), "agrees", None, _ROOM)
     return list(questions.values())

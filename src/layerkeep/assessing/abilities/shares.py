@@ -11,6 +11,7 @@ from scipy import stats
 Source: TypeAlias = Literal["own", "unlabelled", "checks", "tasks", "near"]
 """Where two share an ability's name, the first keeps it."""
 
+NEAR = "near the new task"
 AGAINST_THE_BASE: tuple[Source, ...] = ("unlabelled", "near")
 
 _LEVEL = 0.05
@@ -51,6 +52,22 @@ class Ability:
     def is_lost(self) -> bool:
         """Whether it clearly lost 5% or more of answers that are known to be right."""
         return self.is_clear and self.lost >= _LEAST_LOSS and self.source not in AGAINST_THE_BASE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """One input, with both models' whole answers."""
+
+    ability: str | None
+    prompt: str
+    expected: str | None
+    """Your own answer or label, if you gave one."""
+    before: str
+    after: str
+    is_lost: bool
+    """Whether a right answer turned wrong, or one without a label now says something else."""
+    index: int | None = None
+    """Its place in the data, where it is not a prompt that a language model answered."""
 
 
 def abilities_in(marks: Iterable[Mark]) -> dict[str, Ability]:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from layerkeep.assessing.abilities.shares import AGAINST_THE_BASE, Ability, Source
-from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.user_text import listing
 
 INPUTS: dict[Source, str] = {
@@ -30,12 +29,12 @@ def sentences(abilities: Mapping[str, Ability], totals: Mapping[Source, Ability]
 
 
 def over_limit(abilities: Mapping[str, Ability], totals: Mapping[Source, Ability], limit: float) -> list[str]:
-    """A sentence for each loss above `limit`. Near inputs may be the new task's own, so they never count."""
+    """A sentence on the losses above `limit`. Near inputs may be the new task's own, so they never count."""
     if not any(map(_can_tell, totals.values())):
-        raise LayerkeepError(
+        return [
             "--max-lost has nothing to go by, since the base gives too few answers that can be called right. "
             "Give inputs with their answers or labels (--old DATA), or use --max-drift."
-        )
+        ]
     losses = {
         INPUTS[source]: total.lost
         for source, total in totals.items()

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from layerkeep.data.readers import sources
 from layerkeep.data.readers.columns import Columns, column_key
+from layerkeep.data.readers.labels import class_name
 from layerkeep.data.readers.shards import tables_of
 from layerkeep.data.readers.table_files import Shard, open_shard, table_ending
 from layerkeep.data.readers.text_files import MAX_FIELD, lines_of
-from layerkeep.system.errors import LayerkeepError, warn
+from layerkeep.system.errors import LayerkeepError, unknown_choice, warn
 from layerkeep.system.user_text import listing
 
 Messages: TypeAlias = list[dict[str, Any]]
@@ -28,15 +29,19 @@ _SHAPES = (
     ("instruction", "input", "output"),
     ("instruction", "output"),
     ("input", "output"),
+    ("question", "answer"),
+    ("prompt", "answer"),
+    ("prompt", "response"),
 )
 _PROMPTS_ALONE = (("prompt",), ("instruction", "input"), ("instruction",), ("input",), ("question",))
 _CONVERSATIONS = ("messages", "conversations")
-_SCORED = ("completion", "output", "text", *_CONVERSATIONS)
+_ANSWERS = {"output", "answer", "response"}  # which trainers put after a prompt in several ways
+_SCORED = ("completion", *_ANSWERS, "text", *_CONVERSATIONS)
 _FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _REMEDY = (
     "Give a table with the column text, messages or conversations, or with prompt and completion, or with "
-    "output beside instruction or input."
+    "output beside instruction or input, or with question and answer."
 )
 
 
@@ -50,6 +55,8 @@ class LanguageRow(NamedTuple):
     """Keywords for `apply_chat_template`, such as `tools`."""
     other_forms: Mapping[str, Form] = {}
     """By name, what other trainers make of the row, where its shape leaves that open."""
+    label: str = ""
+    """Of the group that it is in, if a column of those was named."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,8 @@ class _LanguageColumns(Columns):
         if self.input:
             return super().recognised(cells)
         shape = _shape_of(cells, _SHAPES + _PROMPTS_ALONE)
-        return min(2, len(shape or ()))
+        has_label = column_key(self.label or "") in set(map(column_key, cells)) - {""}
+        return min(2, len(shape or ()) + has_label)
 
     def surely_named(self, cells: Sequence[str]) -> bool:
         """A sample may well have a cell that reads "text"."""
@@ -70,14 +78,14 @@ class _LanguageColumns(Columns):
 
 
 def read_language_rows(
-    source: str, text_column: str | None = None, *, needs_answers: bool = True
+    source: str, text_column: str | None = None, *, needs_answers: bool = True, label_column: str | None = None
 ) -> list[LanguageRow]:
     """`source` is a file, a folder or pattern of shards, or a data set on the Hub.
 
     Without `needs_answers`, a table may hold prompts alone, and a completion may be blank.
     """
     with sources.explained(source):
-        rows = list(_rows(source, text_column, needs_answers))
+        rows = list(_rows(source, _LanguageColumns(text_column, label_column, "text"), needs_answers))
     if not rows:
         raise LayerkeepError(f"{source} holds no samples. Give data with at least one.")
     return rows
@@ -91,18 +99,18 @@ def language_row(cells: Mapping[str, Any], place: str) -> LanguageRow:
     return _row({name: by_key[name] for name in (*shape, *_FOR_THE_TEMPLATE) if name in by_key}, place, False)
 
 
-def _rows(source: str, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
+def _rows(source: str, columns: Columns, needs_answers: bool) -> Iterator[LanguageRow]:
     files = tables_of(source, _REMEDY)
     if isinstance(files, Shard):
-        yield from _of_table(files, text_column, needs_answers)
+        yield from _of_table(files, columns, needs_answers)
         return
     for file in files:
-        if table_ending(file) == ".txt" and not text_column:
+        if table_ending(file) == ".txt" and not (columns.input or columns.label):
             lines = enumerate(map(str.strip, lines_of(file)), start=1)
             yield from (_row({"text": line}, f"{file}, row {number}") for number, line in lines if line)
             continue
-        with open_shard(file, _LanguageColumns(text_column, kind="text")) as table:
-            yield from _of_table(table, text_column, needs_answers)
+        with open_shard(file, columns) as table:
+            yield from _of_table(table, columns, needs_answers)
 
 
 def _shape_of(names: Sequence[str], shapes: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
@@ -110,8 +118,10 @@ def _shape_of(names: Sequence[str], shapes: Sequence[tuple[str, ...]]) -> tuple[
     return next((shape for shape in shapes if keys.issuperset(shape)), None)
 
 
-def _of_table(table: Shard, text_column: str | None, needs_answers: bool) -> Iterator[LanguageRow]:
-    keys = [column_key(name) for name in table.columns]
+def _of_table(table: Shard, columns: Columns, needs_answers: bool) -> Iterator[LanguageRow]:
+    keys, text_column = [column_key(name) for name in table.columns], next(iter(columns.inputs), None)
+    if columns.label and column_key(columns.label) not in keys:
+        raise LayerkeepError(f"{table.name}: {unknown_choice('column', columns.label, table.columns)}")
     shapes = _SHAPES if needs_answers else _SHAPES + _PROMPTS_ALONE
     shape = _shape_of(keys, [(column_key(text_column),)] if text_column else shapes)
     if shape is None:
@@ -126,16 +136,23 @@ def _of_table(table: Shard, text_column: str | None, needs_answers: bool) -> Ite
         )
     names = [*shape, *(name for name in _FOR_THE_TEMPLATE if name in keys)]
     roles = ["text", *names[1:]] if text_column and shape[0] not in _CONVERSATIONS else names
-    for number, cells in table.rows([keys.index(name) for name in names]):
+    labels = [column_key(columns.label)] if columns.label else []
+    if labels and labels[0] in names:
+        raise LayerkeepError(f"{columns.label} holds the texts of {table.name}. Give another --label-column.")
+    for number, cells in table.rows([keys.index(name) for name in (*names, *labels)]):
         if any(cell not in (None, "", []) for cell in cells[: len(shape)]):  # plain text has blank rows
-            row = dict(zip(roles, cells, strict=True))
-            yield _row(row, f"{table.name}, row {number}", needs_answers, table.typed)
+            row = _row(dict(zip(roles, cells, strict=False)), f"{table.name}, row {number}", needs_answers, table.typed)
+            yield row._replace(label=group_name(cells[-1])) if labels else row
+
+
+def group_name(cell: Any) -> str:
+    return "" if cell is None else class_name(str(cell))
 
 
 def _row(cells: dict[str, Any], place: str, needs_answers: bool = True, typed: bool = True) -> LanguageRow:
     options = _template_options(cells.pop("tools", None), cells.pop("chat_template_kwargs", None), place)
     optional = {"input"} if "instruction" in cells else set()
-    optional |= set() if needs_answers else {"completion", "output"}
+    optional |= set() if needs_answers else {"completion", *_ANSWERS}
     parts = {
         name: _content(name, cell, place, typed)
         for name, cell in cells.items()
@@ -146,7 +163,7 @@ def _row(cells: dict[str, Any], place: str, needs_answers: bool = True, typed: b
     asked = [part for name, part in parts.items() if name not in _SCORED]
     answer: Any = next((part for name, part in parts.items() if name in _SCORED), "")
     if all(isinstance(part, str) for part in parts.values()):
-        others = _as_instructed(asked, answer) if "output" in parts else {}
+        others = _as_instructed(asked, answer) if _ANSWERS & parts.keys() else {}
         return LanguageRow("\n".join(asked), answer, place, options, others)
 
     def with_roles(roles: Mapping[str, str]) -> Form:
