@@ -45,7 +45,10 @@ class AuditFiles:
                 return read_language_rows(source, *columns, needs_answers=False, label_column=label)
             return checkpoint_data.read_data([source], kind, data_dir, input_column, label, is_old)[0]
 
-        return cls(None if old is None else data(old, label_column, True), None if new is None else data(new, None, False))
+        return cls(
+            None if old is None else data(old, label_column, True),
+            None if new is None else data(new, None, False),
+        )
 
     @property
     def any(self) -> Data | None:
@@ -63,7 +66,9 @@ class AuditFiles:
         if self.examples:
             has_labels = kind.reads_labels and not kind.content
             classes = class_names(base.model)
-            labels = checkpoint_data.labels_for(base, self.examples, classes, max_length) if has_labels else None
+            labels = (
+                checkpoint_data.labels_for(base, self.examples, classes, max_length) if has_labels else None
+            )
             found["data"] = batches_for(base, self.examples, max_length, labels)
         elif isinstance(self.old, list):
             scored = [row for row in self.old if row.completion]

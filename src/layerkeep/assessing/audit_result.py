@@ -75,7 +75,9 @@ class Audit:
         if not lines and self.likelihood == "causal-lm":
             lines.append("No answers were checked, so only the drift tells what was lost.")
         inputs = ("self-generated passage" if self.self_generated else "sample") + "s" * (self.samples != 1)
-        spread = f", with a 95% interval of {' to '.join(map(number, self.interval))}" if self.interval else ""
+        spread = (
+            f", with a 95% interval of {' to '.join(map(number, self.interval))}" if self.interval else ""
+        )
         lines.append(drift_in_words(self.drift, self.likelihood))
         lines.append(f"It was measured on {self.samples:,} {inputs}{spread}.")
         if self.neighbours is not None:
@@ -83,13 +85,17 @@ class Audit:
                 "An index can stay." if self.neighbours >= _ENOUGH_NEIGHBOURS else "Build any index again."
             )
             lines.append(f"New queries find {self.neighbours:.0%} of their nearest old vectors. {advice}")
-        if self.accuracy and not any((each.before, each.after) == self.accuracy for each in self.totals.values()):
+        if self.accuracy and not any(
+            (each.before, each.after) == self.accuracy for each in self.totals.values()
+        ):
             lines.append("The accuracy went from {:.1%} to {:.1%}.".format(*self.accuracy))
         if self.perplexity:
             lines.append("The perplexity went from {} to {}.".format(*map(number, self.perplexity)))
         if any(self.layers.values()):
             worst = max(self.layers, key=self.layers.__getitem__)
-            lines.append(f"{worst} has the largest share of the drift, {self.layers[worst] / self.drift:.0%}.")
+            lines.append(
+                f"{worst} has the largest share of the drift, {self.layers[worst] / self.drift:.0%}."
+            )
         return lines
 
     def losses_over(self, share: float) -> list[str]:

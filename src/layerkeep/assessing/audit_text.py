@@ -76,14 +76,21 @@ def _abilities(abilities: Mapping[str, Ability]) -> str:
         ]
         for name, each in ranked(abilities)[:_MOST_ABILITIES]
     ]
-    rest = f"\n{len(abilities) - len(rows):,} more are on the page and in the JSON." * (len(abilities) > len(rows))
+    rest = f"\n{len(abilities) - len(rows):,} more are on the page and in the JSON." * (
+        len(abilities) > len(rows)
+    )
     return table(["ability", "inputs", "before", "after", "change", "95% interval", ""], rows) + rest
 
 
 def _example(example: Example) -> str:
     """Every line of an answer is indented, so that none can pass for one of ours."""
     heading = f"[{example.ability}] " * bool(example.ability) + example.prompt
-    fields = {"": heading, "  wanted: ": example.expected, "  before: ": example.before, "  after:  ": example.after}
+    fields = {
+        "": heading,
+        "  wanted: ": example.expected,
+        "  before: ": example.before,
+        "  after:  ": example.after,
+    }
     return "\n".join(
         textwrap.fill(
             printable(text) or "(nothing)",

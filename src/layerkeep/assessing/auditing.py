@@ -26,7 +26,7 @@ from layerkeep.system.checks import check_count
 from layerkeep.system.progress import tracked
 from layerkeep.writing.rows import Rows
 
-_PASSAGES, _SAMPLES = 32, 1000
+_WRITTEN_PASSAGES, _PASSAGES, _SAMPLES = 32, 64, 1000
 # Each layer takes a pass of its own, so these are fewer.
 _PASSAGES_BY_LAYER, _SAMPLES_BY_LAYER = 4, 128
 _NEAR_EXAMPLES = 3
@@ -70,7 +70,8 @@ def audit(
         tasks: Names of benchmarks in lm-evaluation-harness, or paths of its YAML files.
         task_samples: How many questions of each of those are asked; by default all.
         classes: The names of a classifier's outputs; by default those in its configuration.
-        samples: How many to draw: by default 32 passages of text, 512 of `prompts`, or 1,000 other samples.
+        samples: How many to draw: by default 64 passages of text or 1,000 other samples. A language model
+            writes 32 passages, and answers 512 of `prompts`.
         layers: "module", "block", "stage", or {name: [module or parameter name patterns]}.
         eigenvalues: Also find each layer's top Hessian eigenvalue. That needs labels, and takes far longer.
         seed: For the draw, and for the text that is written.
@@ -95,9 +96,12 @@ def audit(
         check_count(name, 1 if count is None else count)
     wishes = Wishes(checks, prompts, label_column, tasks, task_samples, samples, seed)
     words = words_of(update.base, kind, tokenizer if forward is None else None, wishes)
-    samples = samples or (_PASSAGES if kind.writes_text else _SAMPLES)
+    passages = _WRITTEN_PASSAGES if kind.reads_rows and data is None and prompts is None else _PASSAGES
+    samples = samples or (passages if kind.writes_text else _SAMPLES)
     near = text_rows(new, kind, words) if words else []
-    new = [{"input_ids": torch.tensor([row.tokens]), "labels": torch.tensor([row.labels])} for row in near] or new
+    new = [
+        {"input_ids": torch.tensor([row.tokens]), "labels": torch.tensor([row.labels])} for row in near
+    ] or new
     answers = asked(update.base, update.model, words, near, wishes) if words else Answers()
 
     is_generated = data is None or isinstance(data, StandIns)
@@ -123,7 +127,9 @@ def audit(
         examples = list(answers.examples)
     if new is not None and not (is_near or near):
         made = kind.stand_in(update.base, tokenizer, samples, seed, new)
-        beside, _, more = compared(inputs.drawn(update.base, made, samples, seed, forward, before.likelihood)[1], "near")
+        beside, _, more = compared(
+            inputs.drawn(update.base, made, samples, seed, forward, before.likelihood)[1], "near"
+        )
         marks += chain(*beside.marks.values())
         examples += [replace(each, ability=NEAR, index=None) for each in more[:_NEAR_EXAMPLES]]
 

@@ -102,7 +102,9 @@ class SideBySide:
             for mark in marks
             if mark.was_right and not mark.is_right
         }
-        changes = sorted((each for each in self.changes if each.drift > 0), key=lambda each: (-each.drift, each.index))
+        changes = sorted(
+            (each for each in self.changes if each.drift > 0), key=lambda each: (-each.drift, each.index)
+        )
         chosen = changes[:_SHOWN], ([each for each in changes if each.index in lost] or changes)[:_SHOWN]
         whole = {each.index: each for each in self._with_whole_answers([*chosen[0], *chosen[1]], sample)}
         examples = [

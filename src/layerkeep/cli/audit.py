@@ -60,7 +60,7 @@ def audit(
         bool, typer.Option("--eigenvalues", help="Also each layer's top Hessian eigenvalue.")
     ] = False,
     samples: Annotated[
-        int | None, typer.Option(help="Default: 32 passages, 512 prompts, or 1,000 other samples.")
+        int | None, typer.Option(help="Default: 64 passages, 512 prompts, or 1,000 other samples.")
     ] = None,
     seed: Seed = 0,
     weights: BaseWeights = None,

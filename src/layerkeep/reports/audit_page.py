@@ -16,7 +16,9 @@ _ABILITIES_NOTE = (
     "The change and its paired interval are in points. An ability is called lost only where chance does not "
     "explain the change, allowing for the number of abilities."
 )
-_CHECKS_NOTE = "The checks ship with layerkeep and are model-labelled. They are graded by content, in any style."
+_CHECKS_NOTE = (
+    "The checks ship with layerkeep and are model-labelled. They are graded by content, in any style."
+)
 _LAYERS_NOTE = (
     "“Alone” is the measured drift of the base with only that layer's update, and the whole drift is shared "
     "in proportion to it. Fragility is 2 · alone / ‖Δ‖², the layer's curvature along its update."

@@ -87,7 +87,10 @@ def test_own_prompts_are_graded_by_their_answers_or_else_against_the_base(audite
         "maths": ("own", 2 / 3, 1 / 3),
         "open": ("unlabelled", 1, 1 / 2),
     }
-    assert [(each.prompt, each.expected) for each in found.examples] == [("31 + 20?", "51"), ("33 + 20?", None)]
+    assert [(each.prompt, each.expected) for each in found.examples] == [
+        ("31 + 20?", "51"),
+        ("33 + 20?", None),
+    ]
     with pytest.raises(lk.LayerkeepError, match="Did you mean 'team'"):
         audited(knowing, prompts=rows, label_column="teams")
 
@@ -116,7 +119,9 @@ def test_a_classifiers_abilities_are_its_classes_with_or_without_labels():
             ability, own = found.abilities["abcdef"[number]], truth == number
             expected = [(each[own] == number).float().mean().item() for each in (old, new)]
             assert [ability.before, ability.after] == pytest.approx(expected)
-        assert found.examples and all(old[each.index] == truth[each.index] != new[each.index] for each in found.examples)
+        assert found.examples and all(
+            old[each.index] == truth[each.index] != new[each.index] for each in found.examples
+        )
         assert found.losses_over(0.01)
     with pytest.raises(lk.LayerkeepError, match="Only a causal language model"):
         lk.audit(base, tuned, [inputs], tasks=["hellaswag"])

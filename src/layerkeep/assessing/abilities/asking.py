@@ -68,7 +68,9 @@ def text_rows(new: Rows | None, kind: Kind, words: Vocabulary) -> list[Row]:
     return read_rows("new", new, words) if is_text or not kind.content else []
 
 
-def asked(base: nn.Module, tuned: nn.Module, words: Vocabulary, new: Sequence[Row], wishes: Wishes) -> Answers:
+def asked(
+    base: nn.Module, tuned: nn.Module, words: Vocabulary, new: Sequence[Row], wishes: Wishes
+) -> Answers:
     """What can fail on a user's input goes first."""
     base, tuned, seed = unwrap(base), unwrap(tuned), wishes.seed
     groups = []
@@ -79,7 +81,9 @@ def asked(base: nn.Module, tuned: nn.Module, words: Vocabulary, new: Sequence[Ro
     if wishes.checks:
         groups.append(checks_for(words))
     if new:
-        groups.append(near_questions(base, words, new, min(wishes.samples or _NEAR_PROMPTS, _NEAR_PROMPTS), seed))
+        groups.append(
+            near_questions(base, words, new, min(wishes.samples or _NEAR_PROMPTS, _NEAR_PROMPTS), seed)
+        )
 
     both = Respondent(base, words), Respondent(tuned, words)
     pairs = [pair for questions in groups if questions for pair in examined(*both, questions)]

@@ -30,7 +30,10 @@ def marks_by_class(
     if isinstance(family, Categorical):
         old, new = before.argmax(1).cpu(), after.argmax(1).cpu()
         true = old if labels is None else (labels if labels.ndim == 1 else labels.argmax(1)).cpu()
-        return [mark(each, old[true == each] == each, new[true == each] == each) for each in true.unique().tolist()]
+        return [
+            mark(each, old[true == each] == each, new[true == each] == each)
+            for each in true.unique().tolist()
+        ]
     if isinstance(family, Bernoulli):
         old, new = before.cpu() > 0, after[:, : before.shape[1]].cpu() > 0
         true = old if labels is None else labels.cpu().reshape(old.shape) >= 0.5

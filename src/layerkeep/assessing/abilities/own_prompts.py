@@ -34,8 +34,8 @@ def own_questions(
             unasked.append(row.place)
     if unasked:
         warn(
-            f"{len(unasked)} of your rows were not asked, such as {unasked[0]}. They have no prompt, or are too "
-            "long for the model to answer."
+            f"{len(unasked)} of your rows were not asked, such as {unasked[0]}. They have no prompt, or "
+            "are too long for the model to answer."
         )
     return questions
 
@@ -46,7 +46,9 @@ def _listed(given: Any, label_column: str | None) -> Sequence[Any]:
             return read_language_rows(os.fspath(given), needs_answers=False, label_column=label_column)
         return rows_in(given)
     if isinstance(given, Mapping) or hasattr(given, "iloc") or not isinstance(given, Iterable):
-        raise LayerkeepError(f"prompts= is a {type(given).__name__}. Give a list of rows, a Dataset or a path.")
+        raise LayerkeepError(
+            f"prompts= is a {type(given).__name__}. Give a list of rows, a Dataset or a path."
+        )
     rows: Any = given if isinstance(given, Sized) and hasattr(given, "__getitem__") else list(given)
     if not len(rows):
         raise LayerkeepError("prompts= is empty. Give at least one, or leave it out.")
@@ -56,7 +58,9 @@ def _listed(given: Any, label_column: str | None) -> Sequence[Any]:
 def _labelled(entry: Any, place: str, label_column: str | None) -> LanguageRow:
     if isinstance(entry, LanguageRow):
         return entry
-    cells = entry if isinstance(entry, Mapping) else {"messages" if isinstance(entry, list) else "text": entry}
+    cells = (
+        entry if isinstance(entry, Mapping) else {"messages" if isinstance(entry, list) else "text": entry}
+    )
     if label_column and label_column not in cells:
         raise LayerkeepError(f"{place}: {unknown_choice('column', label_column, cells)}")
     return language_row(cells, place)._replace(label=group_name(cells.get(label_column)))
@@ -79,7 +83,9 @@ def _question(row: LanguageRow, words: Vocabulary) -> Question | None:
         (_, usual), (_, direct) = words.template.usual, words.template.direct
         if direct.startswith(usual) and words.decode(tokens).endswith(usual):
             tokens += words.encode(direct.removeprefix(usual))
-    is_document = not row.prompt and isinstance(row.completion, str) and len(words.encode(prompt)) > _LONGEST_TEXT
+    is_document = (
+        not row.prompt and isinstance(row.completion, str) and len(words.encode(prompt)) > _LONGEST_TEXT
+    )
     if is_document or len(tokens) >= (words.context or math.inf):
         return None
     source: Source = "own" if expected else "unlabelled"

@@ -78,7 +78,11 @@ class _LanguageColumns(Columns):
 
 
 def read_language_rows(
-    source: str, text_column: str | None = None, *, needs_answers: bool = True, label_column: str | None = None
+    source: str,
+    text_column: str | None = None,
+    *,
+    needs_answers: bool = True,
+    label_column: str | None = None,
 ) -> list[LanguageRow]:
     """`source` is a file, a folder or pattern of shards, or a data set on the Hub.
 
@@ -141,7 +145,12 @@ def _of_table(table: Shard, columns: Columns, needs_answers: bool) -> Iterator[L
         raise LayerkeepError(f"{columns.label} holds the texts of {table.name}. Give another --label-column.")
     for number, cells in table.rows([keys.index(name) for name in (*names, *labels)]):
         if any(cell not in (None, "", []) for cell in cells[: len(shape)]):  # plain text has blank rows
-            row = _row(dict(zip(roles, cells, strict=False)), f"{table.name}, row {number}", needs_answers, table.typed)
+            row = _row(
+                dict(zip(roles, cells, strict=False)),
+                f"{table.name}, row {number}",
+                needs_answers,
+                table.typed,
+            )
             yield row._replace(label=group_name(cells[-1])) if labels else row
 
 
