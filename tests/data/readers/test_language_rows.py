@@ -34,6 +34,7 @@ def first_row(path, content, chat=True, max_length=20):
         ("a.csv", '\ufeffPrompt;Completion\r\n"w5 w6 ";w7\r\n', [5, 6], [7, 0]),
         ("a.csv", "id,text\n1,\n2,w5 w6\n", [], [5, 6, 0]),
         ("a.csv", "id,prompt,completion\n1,,\n2,w5 ,w6\n", [5], [6, 0]),
+        ("a.csv", "question,answer\nw5 ,w6\n", [5], [6, 0]),
         ("a.txt", "\nw5 w6\n", [], [5, 6, 0]),
     ],
 )
@@ -53,7 +54,7 @@ def test_a_long_row_is_cut(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"question": "w5", "answer": "w6"}, "has the columns question, answer"),
+        ({"query": "w5", "reply": "w6"}, "has the columns query, reply"),
         ({"prompt": "w5", "completion": None}, "row 1: completion must be a text"),
         ({"messages": "w5"}, "must be a list of messages"),
         ({"messages": [{"role": "user", "text": "w5"}]}, "a role and a content"),
