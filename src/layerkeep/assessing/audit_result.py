@@ -104,7 +104,7 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         """As `layerkeep audit --json` prints it."""
-        document = {"verdict": self.verdict} | asdict(self) | {"fragility": self.fragility}
+        document: dict[str, Any] = {"verdict": self.verdict} | asdict(self) | {"fragility": self.fragility}
         for key in ("accuracy", "perplexity"):
             document[key] = document[key] and dict(zip(("before", "after"), document[key], strict=True))
         for key in ("abilities", "totals"):

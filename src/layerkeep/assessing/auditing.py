@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from layerkeep.assessing import by_layer, inputs
-from layerkeep.assessing.abilities.asking import Answers, Wishes, asked, text_rows, words_of
+from layerkeep.assessing.abilities.asking import Answers, Wishes, asked, rows_and_batches, words_of
 from layerkeep.assessing.abilities.shares import NEAR, Example, Source, abilities_in, totals_in
 from layerkeep.assessing.audit_result import Audit, Change
 from layerkeep.assessing.comparison import SideBySide
@@ -98,10 +98,7 @@ def audit(
     words = words_of(update.base, kind, tokenizer if forward is None else None, wishes)
     passages = _WRITTEN_PASSAGES if kind.reads_rows and data is None and prompts is None else _PASSAGES
     samples = samples or (passages if kind.writes_text else _SAMPLES)
-    near = text_rows(new, kind, words) if words else []
-    new = [
-        {"input_ids": torch.tensor([row.tokens]), "labels": torch.tensor([row.labels])} for row in near
-    ] or new
+    near, new = rows_and_batches(new, kind, words)
     answers = asked(update.base, update.model, words, near, wishes) if words else Answers()
 
     is_generated = data is None or isinstance(data, StandIns)

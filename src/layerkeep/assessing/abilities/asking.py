@@ -1,10 +1,11 @@
 """Putting to two language models all that an audit asks them: the checks, a user's prompts, and tasks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from layerkeep.assessing.abilities.answering import Respondent
@@ -14,6 +15,7 @@ from layerkeep.assessing.abilities.harness import Scores, task_results
 from layerkeep.assessing.abilities.near import near_questions
 from layerkeep.assessing.abilities.own_prompts import own_questions
 from layerkeep.assessing.abilities.shares import Example, Mark
+from layerkeep.calling.batches import Batch
 from layerkeep.calling.prediction import IGNORED_LABEL
 from layerkeep.kinds.kind import Kind
 from layerkeep.kinds.vision_language import has_images
@@ -62,10 +64,21 @@ def words_of(base: nn.Module, kind: Kind, tokenizer: Any, wishes: Wishes) -> Voc
     return None
 
 
-def text_rows(new: Rows | None, kind: Kind, words: Vocabulary) -> list[Row]:
-    """None of batches that may hold images, without which their prompts would be others."""
+def rows_and_batches(
+    new: Rows | None, kind: Kind, words: Vocabulary | None
+) -> tuple[list[Row], Iterable[Batch] | None]:
+    """The new task in both forms. What may hold images gives no rows, whose prompts would lack them."""
     is_text = isinstance(new, str | os.PathLike) or (isinstance(new, list) and not any(map(has_images, new)))
-    return read_rows("new", new, words) if is_text or not kind.content else []
+    if words and new is not None and (is_text or not kind.content):
+        rows = read_rows("new", new, words)
+        return rows, [
+            {"input_ids": torch.tensor([row.tokens]), "labels": torch.tensor([row.labels])} for row in rows
+        ]
+    if isinstance(new, str | os.PathLike):
+        raise LayerkeepError(
+            "new= may be a path only for a language model with its tokenizer=. Give batches."
+        )
+    return [], new
 
 
 def asked(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layerkeep.assessing.abilities.answering import Respondent
 from layerkeep.assessing.abilities.questions import Answer, Question
@@ -76,7 +76,9 @@ def _gone_on(
     respondent: Respondent, pairs: Sequence[Pair], side: str, places: Sequence[int], is_whole: bool = False
 ) -> list[Pair]:
     begun = [(pairs[place].question, getattr(pairs[place], side)) for place in places]
-    longer = dict(zip(places, respondent.answers(begun, _FURTHER_ROOMS, is_whole), strict=True))
+    longer: dict[int, Any] = dict(
+        zip(places, respondent.answers(begun, _FURTHER_ROOMS, is_whole), strict=True)
+    )
     return [
         pair._replace(**{side: longer[place]}) if place in longer else pair
         for place, pair in enumerate(pairs)

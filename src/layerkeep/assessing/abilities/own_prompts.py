@@ -52,7 +52,7 @@ def _listed(given: Any, label_column: str | None) -> Sequence[Any]:
     rows: Any = given if isinstance(given, Sized) and hasattr(given, "__getitem__") else list(given)
     if not len(rows):
         raise LayerkeepError("prompts= is empty. Give at least one, or leave it out.")
-    return [list(rows)] if isinstance(rows[0], Mapping) and "role" in rows[0] else rows  # type: ignore[no-any-return]
+    return [list(rows)] if isinstance(rows[0], Mapping) and "role" in rows[0] else rows
 
 
 def _labelled(entry: Any, place: str, label_column: str | None) -> LanguageRow:
