@@ -11,6 +11,7 @@ import termios
 import tomllib
 import venv
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -51,9 +52,9 @@ def write(name, text):
     Path(name).write_text(text)
 
 
-def stub_libraries(version="5.1.0"):
+def stub_libraries(release):
     write("torch.py", "__version__ = '2.100.0+cpu'")
-    write("transformers/__init__.py", f"__version__ = {version!r}")
+    write("transformers/__init__.py", f"__version__ = {release!r}")
     write("transformers/trainer_callback.py", "class CallbackHandler: pass")
 
 
@@ -134,12 +135,13 @@ def test_it_refuses_to_run_inside_itself():
 def test_another_environment_is_lent_layerkeep_and_nothing_else(layerkeep, bare_python, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     program = "import importlib.util as u, layerkeep; assert not u.find_spec('typer'); "
+    program += f"import importlib.metadata as m; assert m.version('layerkeep') == {version('layerkeep')!r}; "
     assert layerkeep("protect", bare_python, "-c", program + NOTES.format("protected")).status == 0
 
 
-@pytest.mark.parametrize(("version", "words"), [("5.1.0", "torch.optim"), ("4.57.1", "transformers 4.57.1")])
-def test_an_environment_that_cannot_protect_does_not_train(layerkeep, bare_python, version, words):
-    stub_libraries(version)
+@pytest.mark.parametrize(("release", "words"), [("5.1.0", "torch.optim"), ("4.57.1", "transformers 4.57.1")])
+def test_an_environment_that_cannot_protect_does_not_train(layerkeep, bare_python, release, words):
+    stub_libraries(release)
     write("train.py", f"try:\n    {MAKES_A_TRAINER}; open('trained', 'w')\nexcept Exception:\n    pass")
     done = layerkeep("protect", bare_python, "train.py")
     assert done.status == 2 and not Path("trained").exists()
@@ -194,7 +196,6 @@ arguments = transformers.TrainingArguments("out", max_steps=3, learning_rate=0.1
 trainer = transformers.Trainer(tiny.llama(), arguments, train_dataset=rows, processing_class=tiny.tokenizer())
 trainer.train()
 assert trainer.state.log_history[-1]["drift"] > 0
-assert trainer.callback_handler.callbacks[0].keeper.budget == 0.25
 """
 
 
@@ -205,4 +206,5 @@ def test_an_unchanged_script_is_protected_two_processes_down():
     options = ["--keep", "keep.txt", "--budget", "0.25"]
     done = subprocess.run([*PROTECT, *options, "--", *launcher], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "with a budget of 0.25 nats" in done.stderr and "the 2 rows given to keep" in done.stderr
     assert Path("elsewhere/out/checkpoint-3/keeper.safetensors").exists()

@@ -1,11 +1,13 @@
 """Under `layerkeep protect`, however a script treats its trainer."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
 import transformers
-from tiny_language_models import adam, counting, llama, tokenizer, train, trained_weights
+from tiny_language_models import adam, counting, llama, tokenizer, train, trained_weights, with_lora
 from transformers.trainer_callback import CallbackHandler
 
 import layerkeep as lk
@@ -19,7 +21,7 @@ FEW = {"samples": 12, "length": 6}
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(CallbackHandler, "on_train_begin", CallbackHandler.on_train_begin)
-    run = Run(json.dumps({"options": FEW, "notes": str(tmp_path)}))
+    run = Run(json.dumps({"options": FEW, "version": "1", "notes": str(tmp_path)}))
     with protect_trainers(run):
         yield run
 
@@ -73,6 +75,26 @@ def test_a_second_training_gets_no_second_callback(run, make):
     trainer.add_callback(callback := KeeperCallback(**FEW))
     trainer.train()
     assert callbacks_of(trainer) == [callback]
+
+
+def test_a_later_trainer_of_the_same_model_holds_the_earlier_ones_rows(run, make, caplog):
+    caplog.set_level("INFO", "layerkeep")
+    model, other = llama(), llama()
+    make(model=model).train()
+    make(model=other, first=10).train()
+    assert "earlier tunings" not in caplog.text
+    make(model=with_lora(model), first=10).train()
+    assert "earlier tunings" in caplog.text
+    other = weakref.ref(other)
+    gc.collect()
+    assert other() is None
+
+
+def test_a_resume_says_that_it_keeps_the_checkpoints_budget(run, make, tmp_path):
+    make().train()
+    run.options["budget"] = 0.1
+    with pytest.warns(lk.LayerkeepWarning, match="checkpoint's budget"):
+        make().train(str(tmp_path / "out" / "checkpoint-2"))
 
 
 def test_options_are_not_dropped_for_a_scripts_own_callback(run, make, tmp_path):

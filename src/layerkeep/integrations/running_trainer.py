@@ -8,6 +8,7 @@ tests/integrations/test_running_trainer.py fails when Transformers changes what 
 
 import inspect
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,19 @@ class RunningTrainer:
 
         self._precede("save_model", if_checkpoint)
 
+    def after_saving(self, action: Callable[[Path], None]) -> None:
+        """With the folder of the weights, before any upload. `release` leaves this and the next in place."""
+        arguments = self.trainer.args
+
+        def with_folder(output_dir: str | None = None, *_: Any, **__: Any) -> None:
+            action(Path(output_dir or arguments.output_dir or ""))
+
+        follow(self.trainer, "_save", with_folder)
+
+    def after_model_card(self, action: Callable[[Path], None]) -> None:
+        arguments = self.trainer.args
+        follow(self.trainer, "create_model_card", lambda *_, **__: action(Path(arguments.output_dir or "")))
+
     def release(self) -> None:
         for name in ("evaluate", "save_model"):
             self._restore(name)
@@ -70,6 +84,27 @@ class RunningTrainer:
 def training_loader(trainer: Trainer) -> Any:
     """Its data set and its collator are the trainer's, less the columns that the model does not take."""
     return trainer.callback_handler.train_dataloader
+
+
+def follow(owner: object, name: str, action: Callable[..., None]) -> None:
+    """Call `action` after that method of `owner`, with the same arguments, in place of any earlier action."""
+    method = getattr(owner, name)
+    vars(owner)[name] = _Followed(method.method if isinstance(method, _Followed) else method, action)
+
+
+class _Followed:
+    def __init__(self, method: Callable[..., Any], action: Callable[..., None]) -> None:
+        self.method = self.__wrapped__ = method  # some tools read its signature
+        self._action = action
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        result = self.method(*arguments, **options)
+        self._action(*arguments, **options)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the owner has the plain method, and does not need layerkeep."""
+        return itemgetter(0), ([self.method],)
 
 
 class _Preceded:

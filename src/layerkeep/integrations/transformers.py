@@ -15,18 +15,20 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.likelihoods import check_likelihood
 from layerkeep.calling.objective import Forward
 from layerkeep.integrations import lifecycle
+from layerkeep.integrations.reporting import Reporting
 from layerkeep.integrations.running_trainer import RunningTrainer
+from layerkeep.integrations.summary import Account
 from layerkeep.integrations.trainer_stand_ins import TrainerStandIns
-from layerkeep.integrations.trainer_text import OPTIONS, TrainerText, say
+from layerkeep.integrations.trainer_text import OPTIONS, TrainerText
 from layerkeep.protection.state_file import read_state
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LockedError, warn
 from layerkeep.system.progress import showing_progress
+from layerkeep.writing.generation import SelfGenerated
 
 __all__ = ["KeeperCallback"]
 
 _STATE_FILE = "keeper.safetensors"
-_FEWEST_PROBES_A_LOG = 8
 
 
 class KeeperCallback(TrainerCallback):
@@ -39,7 +41,8 @@ class KeeperCallback(TrainerCallback):
     Without a Keeper, the callback makes one when training begins, and so after the trainer has added its
     adapter. The model's outputs are held on inputs near the trainer's own data, which a language model writes
     itself. Used for another tuning, the callback protects the earlier ones too. Each checkpoint folder gains
-    `keeper.safetensors`, which a resume and `load_best_model_at_end` read.
+    `keeper.safetensors`, which a resume and `load_best_model_at_end` read. The model card records the
+    protection and the drift.
 
     Args:
         keeper: A Keeper that you have consolidated yourself. The other arguments are for doing without.
@@ -48,6 +51,7 @@ class KeeperCallback(TrainerCallback):
         probes: As in `Keeper.consolidate`.
         forward: As in `Keeper.consolidate`.
         likelihood: As in `Keeper.consolidate`.
+        summary: Whether to end by printing the drift and the answers that changed most.
         **settings: Arguments for the new `Keeper`, such as `budget=0.1`, and for `self_generated`: `keep`,
             `everywhere`, `prompts`, `texts`, `samples`, `length`, `chat` and `batch_size`. Of these, models
             that are no causal language models take `keep` and `samples`.
@@ -62,6 +66,7 @@ class KeeperCallback(TrainerCallback):
         probes: int | Iterable[Batch] | None = None,
         forward: Forward | None = None,
         likelihood: str | None = None,
+        summary: bool = True,
         **settings: Any,
     ) -> None:
         given = data, tokenizer, probes, forward, likelihood
@@ -83,7 +88,10 @@ class KeeperCallback(TrainerCallback):
         self._reading: dict[str, Any] = {"forward": forward, "likelihood": likelihood}
         self._stand_ins = TrainerStandIns(TrainerText(tokenizer, options), likelihood)
         self._last_taught: tuple[object, Iterable[Batch]] | None = None
-        self._last_logged = self._last_saved = 0
+        self._with_summary, self._last_saved = summary, 0
+        self._reporting: Reporting | None = None
+        # Only this option lets a style without a frame through, and a resume does not look for one again.
+        self._counts_style, self._has_frame = options.get("everywhere") is True, False
         with torch.device("meta"):  # a wrong setting is named now, and not after the data is prepared
             Keeper(nn.Linear(1, 1), **settings)
 
@@ -98,6 +106,11 @@ class KeeperCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         running = RunningTrainer()
+        if running.trainer.is_deepspeed_enabled:
+            raise LayerkeepError(
+                "DeepSpeed steps its own copy of the weights, which layerkeep cannot protect. Use FSDP2 or "
+                "plain data parallelism, or train without protection and then run layerkeep repair."
+            )
         if self._keeper is not None and self._makes_keeper:
             lifecycle.finish(self._keeper, settle=not running.resumed_folder)  # if the last run failed
         if running.resumed_folder and state.global_step > 0:
@@ -110,24 +123,17 @@ class KeeperCallback(TrainerCallback):
         running.call_first(self)
         running.before_evaluation(partial(lifecycle.settle, self.keeper))
         running.before_checkpoint(partial(self._save, args, state))
-        self._last_logged = self._last_saved = state.global_step
+        self._last_saved = state.global_step
+        text, has_stand_ins = self._stand_ins.text, self._makes_keeper and self._data is None
+        kept = len(text.options.get("keep") or ())
+        account = Account(self.keeper, has_stand_ins, kept, self._counts_style, self._has_frame)
+        self._reporting = Reporting(running, account, text.tokenizer_of(running.trainer))
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        logs = kwargs["logs"]
-        if not (self._keeper and logs.keys() & {"loss", "train_loss"} and self._keeper.can_forecast):
-            return
-        # Frequent logs take fewer probes, so that they stay cheap beside the steps.
-        samples = max(_FEWEST_PROBES_A_LOG, state.global_step - self._last_logged)
-        self._last_logged = state.global_step
-        is_last = "train_loss" in logs or state.global_step >= state.max_steps
-        if is_last:
-            lifecycle.settle(self._keeper)
-        forecast = self._keeper.forecast(samples=None if is_last else samples)
-        logs["drift"] = state.log_history[-1]["drift"] = forecast.total
-        if "train_loss" in logs:
-            say(args, f"The drift is {forecast.total:.3g} nats. The likelihood is {forecast.likelihood}.")
+        if self._reporting:
+            self._reporting.log(kwargs["logs"])
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -139,13 +145,19 @@ class KeeperCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        reporting, self._reporting = self._reporting, None
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
         try:
             RunningTrainer().release()
-            if args.load_best_model_at_end and state.best_model_checkpoint:
+            if best:
                 # What SI or a budget gathered on the way has to end where the best weights do.
-                self.keeper.load_state_dict(read_state(Path(state.best_model_checkpoint) / _STATE_FILE))
+                self.keeper.load_state_dict(read_state(Path(best) / _STATE_FILE))
         finally:
             lifecycle.finish(self.keeper)
+        if reporting:
+            reporting.finish(
+                (state.best_global_step or state.global_step) if best else None, self._with_summary
+            )
 
     def _save(self, args: TrainingArguments, state: TrainerState, folder: Path) -> None:
         lifecycle.settle(self.keeper)
@@ -153,6 +165,8 @@ class KeeperCallback(TrainerCallback):
             folder.mkdir(parents=True, exist_ok=True)
             self.keeper.save(folder / _STATE_FILE, shared=True)  # checkpoints get uploaded
         self._last_saved = state.global_step
+        if self._reporting:
+            self._reporting.before_checkpoint()
 
     def _prepare(self, trainer: Trainer, model: nn.Module) -> None:
         if self._keeper is not None and self._last_taught is not None:
@@ -166,6 +180,9 @@ class KeeperCallback(TrainerCallback):
         with showing_progress(trainer.is_world_process_zero() and not trainer.args.disable_tqdm):
             data = self._stand_ins.made(trainer) if self._data is None else self._data
             keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **self._reading)
+        if isinstance(data, SelfGenerated):
+            self._counts_style = bool(data.style and data.style.is_unspoken)
+            self._has_frame = bool(data.style) and not self._counts_style
         if self._keeper is not None:
             if not (keeper.structure or self._keeper.structure):
                 keeper.strength = self._keeper.strength
@@ -189,6 +206,8 @@ class KeeperCallback(TrainerCallback):
                 )
                 if self._data is None and key:
                     self._stand_ins.remember(trainer)
+                if self._keeper is None and self._settings.get("budget") not in (None, keeper.budget):
+                    warn(f"The run goes on with the checkpoint's budget, which is {keeper.budget}.")
                 self._keeper = keeper
                 return
             except LockedError:

@@ -4,9 +4,10 @@ By then a script has added and removed its own callbacks, and a subclass has don
 """
 
 import inspect
-from typing import Any
-from weakref import WeakSet
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary, WeakSet
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
@@ -15,11 +16,19 @@ from transformers.trainer_callback import CallbackHandler
 
 from layerkeep import LayerkeepError
 from layerkeep.integrations.command.startup.sitecustomize import Run
+from layerkeep.integrations.trainer_stand_ins import TrainerStandIns
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.kinds.kind import stock_model
 
 
 class _AddedCallback(KeeperCallback):
-    """Told apart from a script's own."""
+    """One for each trainer, so that no model outlives it. Those of one model know each other's tunings."""
+
+    _by_model: ClassVar[WeakKeyDictionary[object, TrainerStandIns]] = WeakKeyDictionary()
+
+    def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
+        super().__init__(**options)
+        self._stand_ins = self._by_model.setdefault(stock_model(model), self._stand_ins)
 
 
 def protect_trainers(run: Run) -> RemovableHandle:
@@ -59,7 +68,7 @@ def _add_callback(handler: CallbackHandler, options: dict[str, Any]) -> None:
             )
         handler.callbacks = [each for each in handler.callbacks if each in own or each not in present]
     elif not present:
-        handler.callbacks.insert(0, _AddedCallback(**options))
+        handler.callbacks.insert(0, _AddedCallback(handler.model, options))
 
 
 def _calling_trainer() -> Trainer | None:

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,10 @@ def run_protected(command: Sequence[str], options: Mapping[str, Any]) -> tuple[i
     _check_reach(command)
     with tempfile.TemporaryDirectory(prefix="layerkeep-", ignore_cleanup_errors=True) as notes:
         search_path = str(Path(sitecustomize.__file__).parent), os.environ.get("PYTHONPATH")
+        run = {"options": options, "version": metadata.version("layerkeep"), "notes": notes}
         additions = {
             "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
-            sitecustomize.VARIABLE: json.dumps({"options": options, "notes": notes}),
+            sitecustomize.VARIABLE: json.dumps(run),
         }
         return run_in_place(command, os.environ | additions), _fault(Path(notes))
 

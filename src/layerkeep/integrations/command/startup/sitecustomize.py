@@ -20,15 +20,16 @@ VARIABLE = "LAYERKEEP_PROTECT"
 OLDEST = {"Python": (3, 11), "torch": (2, 11), "transformers": (5, 0)}
 
 _HERE = Path(__file__).parent
+_SOURCE = _HERE.parents[3]
 _CALLBACKS = "transformers.trainer_callback"
 
 
 class Run:
-    """The callback's options, and a folder in which the processes note how far they came."""
+    """The callback's options, our version, and a folder in which the processes note how far they came."""
 
     def __init__(self, variable: str) -> None:
         given = json.loads(variable)
-        self.options, self._notes = given["options"], Path(given["notes"])
+        self.options, self.version, self._notes = given["options"], given["version"], Path(given["notes"])
 
     def note(self, stage: str, text: str = "") -> None:
         with contextlib.suppress(OSError):  # a process may outlive the command, and stays protected
@@ -49,7 +50,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "layerkeep":
-            return importlib.machinery.PathFinder.find_spec(name, [str(_HERE.parents[3])])
+            return importlib.machinery.PathFinder.find_spec(name, [str(_SOURCE)])
         if name != _CALLBACKS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
@@ -57,6 +58,15 @@ class _Finder:
         if spec is not None:
             spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
         return spec
+
+    def find_distributions(self, context: Any = None) -> "list[Any]":
+        if getattr(context, "name", None) != "layerkeep":
+            return []
+        from importlib import metadata
+
+        files = {"METADATA": f"Name: layerkeep\nVersion: {self._run.version}\n"}
+        members = {"read_text": staticmethod(files.get), "locate_file": _SOURCE.joinpath}
+        return [type("Lent", (metadata.Distribution,), members)()]
 
     def _execute(self, execute: "Callable[[Any], None]", module: Any) -> None:
         execute(module)

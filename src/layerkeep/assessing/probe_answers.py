@@ -1,0 +1,161 @@
+"""Answers that have changed, where the old model is gone and only what its probes recorded is left."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from layerkeep.calling.objective import Objective
+from layerkeep.calling.prediction import IGNORED_LABEL, Prediction
+from layerkeep.kinds.classifier import class_names
+from layerkeep.kinds.decoding import SCORED, answer_tokens, answered
+from layerkeep.kinds.kind import Kind, is_attended, stock_model
+from layerkeep.kinds.seq2seq import ANSWER_LENGTH, without_answer
+from layerkeep.protection.survey import DriftedProbe
+from layerkeep.writing.decoding import decode
+from layerkeep.writing.vocabulary import Vocabulary
+
+_TRIED, _SHOWN = 5, 3
+_LONGEST_ANSWER = 36
+# Below this, a new answer would differ from a sampled old one only by the luck of that draw.
+_LEAST_DRIFT_OF_A_TEXT = 0.01
+_CUT = "…"
+_OF_TEXT = {"input_ids", "attention_mask", "labels"}
+
+
+class ChangedAnswer(NamedTuple):
+    input: str
+    before: str
+    after: str
+
+
+def changed_answers(ranked: Sequence[DriftedProbe], kind: Kind, tokenizer: Any) -> list[ChangedAnswer]:
+    """Those of the first few probes. Call it while `examining` the Keeper."""
+    tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
+    if kind.reads_rows and tokenizer is not None and hasattr(ranked[0].objective.model, "generate"):
+        found = _written_again(ranked, tokenizer)
+    else:
+        found = (_predicted_again(each, kind, tokenizer) for each in ranked[:_TRIED])
+    return list(islice((each for each in found if _differs(each)), _SHOWN))
+
+
+def _differs(answer: ChangedAnswer) -> bool:
+    before, after = (text.removesuffix(_CUT) for text in answer[1:])
+    is_cut_short = (_CUT in answer.before and after.startswith(before)) or (
+        _CUT in answer.after and before.startswith(after)
+    )
+    return before != after and not is_cut_short
+
+
+def _written_again(ranked: Sequence[DriftedProbe], tokenizer: Any) -> Iterator[ChangedAnswer]:
+    """A language model's likeliest answers, beside those that were sampled before the training."""
+    model = ranked[0].objective.model
+    words = Vocabulary(tokenizer, model, None)
+    passages = [_parted(each.probe.batch, words) for each in ranked]
+    chats = any(each and each.is_chat for each in passages)  # a chat model's plain text says little
+    chosen = [
+        passage
+        for passage, each in zip(passages, ranked, strict=True)
+        if passage and passage.is_chat == chats and each.drift >= _LEAST_DRIFT_OF_A_TEXT
+    ][:_TRIED]
+    if not chosen:
+        return
+    answers: list[list[int]] = [[] for _ in chosen]
+
+    def likeliest(running: list[int], logits: Tensor) -> list[int | None]:
+        tokens = logits.argmax(1).tolist()
+        for place, token in zip(running, tokens, strict=True):
+            answers[place].append(token)
+        return [None if token in words.ends else token for token in tokens]
+
+    prompts = [each.prompt for each in chosen]
+    room = words.context - max(map(len, prompts)) if words.context else _LONGEST_ANSWER
+    decode(model, prompts, likeliest, words.padding, min(room, _LONGEST_ANSWER))
+    for passage, answer in zip(chosen, answers, strict=True):
+        asked = words.exchanges(passage.prompt, 0)[-1].prompt
+        texts = (
+            words.tokenizer.decode(each, skip_special_tokens=True).strip()
+            + _CUT * (each[-1] not in words.ends)
+            for each in (passage.answer, answer)
+        )
+        yield ChangedAnswer(asked, *texts)
+
+
+class _Passage(NamedTuple):
+    prompt: list[int]
+    answer: list[int]
+    is_chat: bool
+
+
+def _parted(batch: Any, words: Vocabulary) -> _Passage | None:
+    """None for a probe with more than text, or whose first answer is not scored."""
+    if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.keys() - _OF_TEXT:
+        return None
+    is_real = is_attended(batch)
+    tokens, labels = (batch.get(key, batch["input_ids"])[is_real].tolist() for key in ("input_ids", "labels"))
+    scored = [place for place, label in enumerate(labels) if place and label != IGNORED_LABEL]
+    turn = words.answer_start(tokens)
+    start = turn or max(scored[0], len(tokens) // 3)
+    stop = next((at + 1 for at in range(start, len(tokens)) if tokens[at] in words.ends), len(tokens))
+    if not any(start <= place < stop for place in scored):
+        return None
+    return _Passage(tokens[:start], tokens[start : min(stop, start + _LONGEST_ANSWER)], bool(turn))
+
+
+def _predicted_again(drifted: DriftedProbe, kind: Kind, tokenizer: Any) -> ChangedAnswer:
+    (batch, reference), objective = (drifted.probe.batch, drifted.probe.reference), drifted.objective
+    keys = batch.keys() if isinstance(batch, Mapping) else set()
+    new = objective.predict(batch)
+    shown = f"held-out input {drifted.number}"
+    if tokenizer is not None and "input_ids" in keys:
+        sample = {key: batch[key][0] for key in keys & {"input_ids", "attention_mask"}}
+        targets = None if new.targets is None else new.targets[0]
+        shown = kind.shown_input(sample, tokenizer, targets, len(reference.outputs) - drifted.worst_row)
+    if new.likelihood == "cosine":
+        cosine = torch.cosine_similarity(reference.outputs, new.scored.rows.cpu()).min()
+        return ChangedAnswer(shown, "a vector", f"one with a cosine of {cosine:.3f} to that")
+    if tokenizer is not None and SCORED in keys:
+        start = batch["decoder_input_ids"][:, : int(batch[SCORED][0].int().argmax()) + 1]
+        length = max(ANSWER_LENGTH, int(batch[SCORED].sum()))
+        pair = batch, answered(objective.model, without_answer(batch), length, start)
+        texts = (tokenizer.decode(answer_tokens(each, 0), skip_special_tokens=True) for each in pair)
+        return ChangedAnswer(shown, *texts)
+    old, classes = _as_recorded(new, drifted), class_names(stock_model(objective.model))
+    answers: list[str | None] = [None, None]
+    if not (keys and kind.is_incomplete(without_answer(batch))):  # the old model would have to write again
+        answers = [
+            kind.whole_answer(_replaying(objective, each), batch, tokenizer, classes) for each in (old, new)
+        ]
+    if None in answers:
+        rows = [(each, each.scored.rows[drifted.worst_row]) for each in (old, new)]
+        answers = [kind.shown_answer(*each, tokenizer, classes) for each in rows]
+    return ChangedAnswer(shown, *map(str, answers))
+
+
+def _as_recorded(prediction: Prediction, drifted: DriftedProbe) -> Prediction:
+    """With the old outputs at the scored positions. Scoring the outputs' own places tells which those are."""
+    outputs, widths = prediction.outputs.float().cpu(), [part.shape[-1] for part in prediction.parts]
+
+    def holding(values: Tensor) -> Prediction:
+        return replace(prediction, choose_outputs=lambda _: values.view(outputs.shape).split(widths, -1))
+
+    places = holding(torch.arange(outputs.numel(), dtype=torch.float64)).scored.rows.long()
+    recorded, classes = drifted.probe.reference
+    rows = torch.full(places.shape, -1e4)  # classes that were added since had no chance
+    if classes is None:
+        rows[:, : recorded.shape[1]] = recorded
+    else:  # the classes that were not kept share what is left
+        rows.scatter_(1, classes.long(), recorded.float())
+        rest = (1 - rows.exp().sum(1, keepdim=True)).clamp(min=1e-9) / rows.shape[1]
+        rows = torch.logaddexp(rows, rest.log())
+    return holding(outputs.flatten().index_put((places,), rows))
+
+
+def _replaying(objective: Objective, prediction: Prediction) -> Objective:
+    replaying = copy.copy(objective)
+    replaying.predict = lambda batch: prediction  # type: ignore[method-assign]
+    return replaying

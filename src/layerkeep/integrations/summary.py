@@ -1,0 +1,81 @@
+"""The account of a protected training: what was protected, the drift, and the answers that changed most."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from layerkeep import Keeper
+from layerkeep.assessing.probe_answers import ChangedAnswer
+from layerkeep.kinds import kind_of
+from layerkeep.protection.survey import means_of
+from layerkeep.system.drift_scale import drift_in_words
+from layerkeep.system.user_text import printable
+
+_LONGEST_SHOWN = 400
+
+
+@dataclass(frozen=True)
+class Account:
+    """Its sentences have no word of the user's data, so they can be shared."""
+
+    keeper: Keeper
+    has_stand_ins: bool
+    """Whether those were made in place of old data."""
+    kept_rows: int
+    counts_style: bool
+    has_frame: bool
+
+    def sentences(self, drift: float | None) -> list[str]:
+        means, budget = means_of(self.keeper), self.keeper.budget
+        inputs = "inputs that stand in for its old data" if self.has_stand_ins else "old inputs"
+        ways = [f"holding its outputs on {means.trained_probes} {inputs}"] * bool(means.trained_probes)
+        ways += ["pulling its important weights back"] * means.has_importance
+        if not ways:
+            return ["Nothing had been consolidated, so this training had nothing to protect."]
+        within = "" if budget is None else f", with a budget of {budget:g} nats"
+        found = [f"The {kind_of(means.model).name} was protected by {' and by '.join(ways)}{within}."]
+        if self.kept_rows:
+            found.append(f"That covers the {self.kept_rows:,} row{'s' * (self.kept_rows > 1)} given to keep.")
+        if drift is None:
+            return [*found, "The drift was not measured."]
+        found.append(drift_in_words(drift, means.likelihood))
+        found.append("It was measured on held-out inputs." if means.is_measured else "It is an estimate.")
+        if self.counts_style:
+            found.append(
+                "It also counts a wanted change of style that is no frame, so it may overstate the harm."
+            )
+        return found
+
+
+def print_summary(sentences: Sequence[str]) -> None:
+    _print(["", "layerkeep: Summary", *(f"  {sentence}" for sentence in sentences)])
+
+
+def print_answers(answers: Sequence[ChangedAnswer], are_sampled: bool, has_frame: bool = False) -> None:
+    if not answers:
+        return _print(
+            ["  Among the held-out inputs that drifted most, no answer has changed enough to show."]
+        )
+    how = " (the old one was sampled, and the new one is the likeliest)" * are_sampled
+    lines = ["  Below, the old answers have been put into the wanted frame."] * has_frame
+    lines.append(f"  The held-out answers that changed most{how}:")
+    for answer in answers:
+        for label, text in zip(("Input", "Before", "After"), answer, strict=True):
+            lines.append(f"    {label + ':':8}{'…' * (len(text) > _LONGEST_SHOWN)}{text[-_LONGEST_SHOWN:]}")
+        lines.append("")
+    return _print([*lines, "  To see which abilities have changed, run: layerkeep audit BASE TUNED"])
+
+
+@contextmanager
+def harmless(failure: str) -> Iterator[None]:
+    """The weights may not be saved yet. Even a warning could be set to raise."""
+    try:
+        yield
+    except Exception as error:
+        with suppress(Exception):
+            _print([f"layerkeep: {failure} ({error!r}). The model is not affected."])
+
+
+def _print(lines: Sequence[str]) -> None:
+    print("\n".join(map(printable, lines)), file=sys.stderr, flush=True)
