@@ -67,7 +67,7 @@ def test_it_shows_the_drift_and_what_the_tuned_model_answers(tmp_path, capsys):
         prompt = words.apply_chat_template(
             [{"role": "user", "content": asked}], add_generation_prompt=True, return_tensors="pt"
         )
-        whole = trainer.model.eval().generate(**prompt, max_new_tokens=36, do_sample=False)
+        whole = trainer.model.eval().generate(**prompt, max_new_tokens=28, do_sample=False)
         expected = words.decode(whole[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
         assert before != after and after.removesuffix("…") == expected
 

@@ -19,8 +19,8 @@ from layerkeep.protection.survey import DriftedProbe
 from layerkeep.writing.decoding import decode
 from layerkeep.writing.vocabulary import Vocabulary
 
-_TRIED, _SHOWN = 5, 3
-_LONGEST_ANSWER = 36
+_TRIED, _SHOWN = 4, 3
+_LONGEST_ANSWER = 28
 # Below this, a new answer would differ from a sampled old one only by the luck of that draw.
 _LEAST_DRIFT_OF_A_TEXT = 0.01
 _CUT = "…"
