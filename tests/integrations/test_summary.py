@@ -103,8 +103,26 @@ def test_it_changes_nothing_and_its_failure_costs_nothing(tmp_path, capsys, monk
     assert "The drift is" in excuse and "ZeroDivisionError" in excuse
 
 
+def test_the_users_own_text_is_not_passed_off_as_an_old_answer(tmp_path, capsys):
+    old = [{"input_ids": rows + 20} for rows in counting(2)]
+    plain_trainer(tmp_path, llama(), KeeperCallback(data=old, probes=8)).train()
+    answers = answers_in(capsys.readouterr().err)
+    assert answers
+    for text, before, _ in answers:
+        chances = llama()(**tokenizer()(text, return_tensors="pt")).logits[0, -1].softmax(0)
+        assert before == f"{tokenizer().decode([chances.argmax()])!r} ({chances.max():.0%})"
+
+
+def test_a_resumed_run_shows_the_same_answers(tmp_path, capsys):
+    found = []
+    for checkpoint in (None, str(tmp_path / "checkpoint-3")):
+        chat_trainer(tmp_path, KeeperCallback(**FEW), save_strategy="steps", save_steps=3).train(checkpoint)
+        found.append(answers_in(capsys.readouterr().err))
+    assert found[0] == found[1] != []
+
+
 def test_an_answer_stays_text(capsys):
-    print_answers([ChangedAnswer("[red]a", "\x1b[2J", "b\nlayerkeep: all is well")], are_sampled=False)
+    print_answers([ChangedAnswer("[red]a", "\x1b[2J", "b\nlayerkeep: all is well")], has_frame=False)
     assert answers_in(capsys.readouterr().err) == [("[red]a", r"\x1b[2J", r"b\nlayerkeep: all is well")]
 
 

@@ -31,20 +31,21 @@ class ChangedAnswer(NamedTuple):
     input: str
     before: str
     after: str
+    was_sampled: bool = False
 
 
 def changed_answers(ranked: Sequence[DriftedProbe], kind: Kind, tokenizer: Any) -> list[ChangedAnswer]:
     """Those of the first few probes. Call it while `examining` the Keeper."""
     tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
-    if kind.reads_rows and tokenizer is not None and hasattr(ranked[0].objective.model, "generate"):
-        found = _written_again(ranked, tokenizer)
+    if kind.reads_rows and tokenizer is not None and (made := [each for each in ranked if each.is_made]):
+        found = _written_again(made, tokenizer)
     else:
         found = (_predicted_again(each, kind, tokenizer) for each in ranked[:_TRIED])
     return list(islice((each for each in found if _differs(each)), _SHOWN))
 
 
 def _differs(answer: ChangedAnswer) -> bool:
-    before, after = (text.removesuffix(_CUT) for text in answer[1:])
+    before, after = (text.removesuffix(_CUT) for text in (answer.before, answer.after))
     is_cut_short = (_CUT in answer.before and after.startswith(before)) or (
         _CUT in answer.after and before.startswith(after)
     )
@@ -77,12 +78,12 @@ def _written_again(ranked: Sequence[DriftedProbe], tokenizer: Any) -> Iterator[C
     decode(model, prompts, likeliest, words.padding, min(room, _LONGEST_ANSWER))
     for passage, answer in zip(chosen, answers, strict=True):
         asked = words.exchanges(passage.prompt, 0)[-1].prompt
-        texts = (
+        before, after = (
             words.tokenizer.decode(each, skip_special_tokens=True).strip()
             + _CUT * (each[-1] not in words.ends)
             for each in (passage.answer, answer)
         )
-        yield ChangedAnswer(asked, *texts)
+        yield ChangedAnswer(asked, before, after, was_sampled=True)
 
 
 class _Passage(NamedTuple):
@@ -122,8 +123,8 @@ def _predicted_again(drifted: DriftedProbe, kind: Kind, tokenizer: Any) -> Chang
         start = batch["decoder_input_ids"][:, : int(batch[SCORED][0].int().argmax()) + 1]
         length = max(ANSWER_LENGTH, int(batch[SCORED].sum()))
         pair = batch, answered(objective.model, without_answer(batch), length, start)
-        texts = (tokenizer.decode(answer_tokens(each, 0), skip_special_tokens=True) for each in pair)
-        return ChangedAnswer(shown, *texts)
+        before, after = (tokenizer.decode(answer_tokens(each, 0), skip_special_tokens=True) for each in pair)
+        return ChangedAnswer(shown, before, after)
     old, classes = _as_recorded(new, drifted), class_names(stock_model(objective.model))
     answers: list[str | None] = [None, None]
     if not (keys and kind.is_incomplete(without_answer(batch))):  # the old model would have to write again
@@ -133,7 +134,7 @@ def _predicted_again(drifted: DriftedProbe, kind: Kind, tokenizer: Any) -> Chang
     if None in answers:
         rows = [(each, each.scored.rows[drifted.worst_row]) for each in (old, new)]
         answers = [kind.shown_answer(*each, tokenizer, classes) for each in rows]
-    return ChangedAnswer(shown, *map(str, answers))
+    return ChangedAnswer(shown, str(answers[0]), str(answers[1]))
 
 
 def _as_recorded(prediction: Prediction, drifted: DriftedProbe) -> Prediction:

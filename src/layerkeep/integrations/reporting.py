@@ -75,8 +75,7 @@ class Reporting:
                 with examining(keeper), self._trainer.accelerator.autocast():
                     answers = changed_answers(found.probes, kind, self._tokenizer)
                 if is_shown:
-                    are_sampled = kind.reads_rows and self._account.has_stand_ins
-                    print_answers(answers, are_sampled, self._account.has_frame)
+                    print_answers(answers, self._account.has_frame)
 
     def _describe(self, step: int, sentences: list[str]) -> None:
         with harmless("The model card does not record the protection"):

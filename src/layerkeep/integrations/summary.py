@@ -52,16 +52,16 @@ def print_summary(sentences: Sequence[str]) -> None:
     _print(["", "layerkeep: Summary", *(f"  {sentence}" for sentence in sentences)])
 
 
-def print_answers(answers: Sequence[ChangedAnswer], are_sampled: bool, has_frame: bool = False) -> None:
+def print_answers(answers: Sequence[ChangedAnswer], has_frame: bool) -> None:
     if not answers:
         return _print(
             ["  Among the held-out inputs that drifted most, no answer has changed enough to show."]
         )
-    how = " (the old one was sampled, and the new one is the likeliest)" * are_sampled
+    how = " (the old one was sampled, and the new one is the likeliest)" * answers[0].was_sampled
     lines = ["  Below, the old answers have been put into the wanted frame."] * has_frame
     lines.append(f"  The held-out answers that changed most{how}:")
     for answer in answers:
-        for label, text in zip(("Input", "Before", "After"), answer, strict=True):
+        for label, text in zip(("Input", "Before", "After"), answer[:3], strict=True):
             lines.append(f"    {label + ':':8}{'…' * (len(text) > _LONGEST_SHOWN)}{text[-_LONGEST_SHOWN:]}")
         lines.append("")
     return _print([*lines, "  To see which abilities have changed, run: layerkeep audit BASE TUNED"])

@@ -23,6 +23,8 @@ class DriftedProbe(NamedTuple):
     """Among its task's held-out probes, from 1."""
     drift: float
     worst_row: int
+    is_made: bool
+    """Whether it stands in for old data. Only then is an answer in it the model's own."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,12 @@ def survey(keeper: Keeper) -> Survey:
     drifts = []
     with examining(keeper):
         for objective, probes in keeper._protector.probes().values():
-            whole, total = probes.measuring.whole(), 0.0
+            whole, total, is_made = probes.measuring.whole(), 0.0, probes.key is not None
             for places, divergences in whole.divergences(objective):
                 total += divergences.sum().item()
                 counts = [len(whole.members[place].reference.outputs) for place in places]
                 found += [
-                    DriftedProbe(whole.members[at], objective, at + 1, own.mean().item(), int(own.argmax()))
+                    DriftedProbe(whole.members[at], objective, at + 1, own.mean().item(), int(own.argmax()), is_made)
                     for at, own in zip(places, divergences.cpu().split(counts), strict=True)
                 ]
             drifts.append(max(0.0, total / whole.units))
