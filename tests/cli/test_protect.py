@@ -126,6 +126,12 @@ def test_a_mistake_is_refused_before_the_command_starts(layerkeep, arguments, wo
     assert not Path("started").exists()
 
 
+def test_the_options_reach_the_command(layerkeep):
+    check = "import sitecustomize as s; assert s._run.options == {'budget': 0.25, 'everywhere': False}; "
+    command = sys.executable, "-c", check + NOTES.format("protected")
+    assert layerkeep("protect", "--budget", "0.25", "--no-everywhere", "--", *command).status == 0
+
+
 def test_it_refuses_to_run_inside_itself():
     done = subprocess.run([*PROTECT, *PROTECT, "touch", "started"], capture_output=True, text=True)
     assert done.returncode == 2 and "already runs under" in done.stderr
@@ -139,7 +145,7 @@ def test_another_environment_is_lent_layerkeep_and_nothing_else(layerkeep, bare_
     assert layerkeep("protect", bare_python, "-c", program + NOTES.format("protected")).status == 0
 
 
-@pytest.mark.parametrize(("release", "words"), [("5.1.0", "torch.optim"), ("4.57.1", "transformers 4.57.1")])
+@pytest.mark.parametrize(("release", "words"), [("5.1.0", "from 'torch'"), ("4.57.1", "transformers 4.57.1")])
 def test_an_environment_that_cannot_protect_does_not_train(layerkeep, bare_python, release, words):
     stub_libraries(release)
     write("train.py", f"try:\n    {MAKES_A_TRAINER}; open('trained', 'w')\nexcept Exception:\n    pass")
@@ -203,8 +209,7 @@ def test_an_unchanged_script_is_protected_two_processes_down():
     write("keep.txt", "w20 w21 w22\nw30 w31")
     write("elsewhere/train.py", SCRIPT.format(tests=str(TESTS)))
     launcher = ["sh", "-c", '"$0" elsewhere/train.py; exit $?', sys.executable]
-    options = ["--keep", "keep.txt", "--budget", "0.25"]
-    done = subprocess.run([*PROTECT, *options, "--", *launcher], capture_output=True, text=True)
+    done = subprocess.run([*PROTECT, "--keep", "keep.txt", "--", *launcher], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "with a budget of 0.25 nats" in done.stderr and "the 2 rows given to keep" in done.stderr
+    assert "the 2 rows given to keep" in done.stderr
     assert Path("elsewhere/out/checkpoint-3/keeper.safetensors").exists()

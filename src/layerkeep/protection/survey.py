@@ -79,7 +79,9 @@ def survey(keeper: Keeper) -> Survey:
                 total += divergences.sum().item()
                 counts = [len(whole.members[place].reference.outputs) for place in places]
                 found += [
-                    DriftedProbe(whole.members[at], objective, at + 1, own.mean().item(), int(own.argmax()), is_made)
+                    DriftedProbe(
+                        whole.members[at], objective, at + 1, own.mean().item(), int(own.argmax()), is_made
+                    )
                     for at, own in zip(places, divergences.cpu().split(counts), strict=True)
                 ]
             drifts.append(max(0.0, total / whole.units))
