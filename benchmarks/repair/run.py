@@ -12,10 +12,10 @@ from pathlib import Path
 
 import classifiers
 import language_models
-import memory
 import merges
 import torch
 import transformers
+import whole_memory
 
 RECORDS = Path(__file__).with_name("records.jsonl")
 
@@ -29,7 +29,7 @@ CASES = {
     "repair resnet18": lambda data: classifiers.repair("resnet18", data),
     "repair minilm": lambda data: classifiers.repair("minilm", data),
     "merge": merges.merge,
-    "memory": lambda _: memory.measure(),
+    "memory": lambda _: whole_memory.measure(),
 }
 
 

@@ -1,1 +1,1 @@
-"""What we know of PEFT, without importing it: its `names`, `layers` and `variants`, and `merging`."""
+"""What we know of PEFT, without importing it: `names`, `layers`, `variants`, `merging` and `four_bits`."""

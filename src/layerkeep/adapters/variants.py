@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from layerkeep.adapters import four_bits
 from layerkeep.adapters.layers import is_readable
 from layerkeep.adapters.names import (
     is_adapter_part,
@@ -14,6 +15,7 @@ from layerkeep.adapters.names import (
     is_magnitude,
     layer_and_adapter,
 )
+from layerkeep.system.computed import is_computed
 from layerkeep.system.errors import LayerkeepError
 
 USE_WHOLE = "Merge the adapter with merge_and_unload(), and give the whole model."
@@ -61,12 +63,15 @@ def without_effect(model: nn.Module, name: str, value: Tensor) -> Tensor:
     if not is_magnitude(name):
         return value if is_down_factor(name) else torch.zeros_like(value)
     frozen = owner_of(model, name)[0].get_base_layer()
-    if not is_readable(frozen.weight):
+    if four_bits.is_packed(frozen):
+        weight = four_bits.unpacked(frozen.weight)
+    elif is_readable(frozen.weight) or is_computed(frozen.weight):
+        weight = frozen.weight.data
+    else:
         raise LayerkeepError(
-            f"DoRA's magnitudes need the weight under {name}, which is quantised or offloaded. Load the "
-            "base whole, for instance in bfloat16, and put the adapter on that."
+            f"DoRA's magnitudes need the weight under {name}, which is quantised. Load the base in bfloat16 "
+            "or in the 4 bits of bitsandbytes, and put the adapter on that."
         )
-    weight = frozen.weight.data
     by_output = weight.T if is_transposed(frozen) or isinstance(frozen, nn.Embedding) else weight.flatten(1)
     lengths: Tensor = by_output.to(value).norm(dim=1)
     return lengths.view_as(value)

@@ -11,6 +11,7 @@ from layerkeep.adapters.names import is_adapted_weight, plain_name
 from layerkeep.adapters.variants import is_peft, is_wrapped
 from layerkeep.calling.measuring import same_random_numbers
 from layerkeep.kinds import kind_of
+from layerkeep.system.computed import make_real, same_values
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.model_copies import share_weights, sharing_copy
 from layerkeep.system.wrappers import named_modules, unwrap
@@ -57,6 +58,8 @@ def _without_padding_tokens(base: Any, tuned: Any) -> nn.Module:
     if all(kind.writes_text and kind.content != "audio" for kind in map(kind_of, (base, tuned))):
         before, after = (len(model.get_input_embeddings().weight) for model in (base, tuned))
         if (1 - _MOST_PADDING) * before <= after < before:
+            ends = base.get_input_embeddings(), base.get_output_embeddings()
+            make_real(base, [end.weight for end in ends if end is not None])
             with same_random_numbers(base):
                 base.resize_token_embeddings(after, mean_resizing=False)
     return base  # type: ignore[no-any-return]
@@ -77,7 +80,7 @@ def moved_under_adapter(base: nn.Module, tuned: nn.Module) -> str | None:
     earlier = base_tensors(base, tuned)
     for name, after in float_tensors(tuned).items():
         before = earlier.get(plain_name(name)) if is_adapted_weight(name) else None
-        if before is not None and before.shape == after.shape and not before.to(after).equal(after):
+        if before is not None and before.shape == after.shape and not same_values(before, after):
             return plain_name(name)
     return None
 
@@ -88,11 +91,7 @@ def require_same_quantised(role: str, one: nn.Module, other: nn.Module) -> None:
         {plain_name(name): own for name, own in quantised(model).items()} for model in (one, other)
     )
     for name in sorted(before.keys() | after.keys()):
-        if (
-            name not in before
-            or name not in after
-            or not before[name].data.cpu().equal(after[name].data.cpu())
-        ):
+        if name not in before or name not in after or not same_values(before[name].data, after[name].data):
             raise LayerkeepError(f"The quantised weight {name} is not the same in {role}. {UNQUANTISED}")
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from layerkeep.adapters import variants
-from layerkeep.adapters.merging import as_whole
+from layerkeep.adapters.merging import as_wholes
 from layerkeep.adapters.names import (
     is_adapter_part,
+    is_copy,
     is_down_factor,
     is_original,
     plain_name,
@@ -16,8 +17,10 @@ from layerkeep.adapters.names import (
 from layerkeep.assessing import kinship
 from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds.classifier import class_names
+from layerkeep.system.computed import assign, is_computed, make_real, same_values
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.model_copies import sharing_copy, stop_sharing
+from layerkeep.system.offloading import offload_again
 from layerkeep.system.user_text import listing
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -34,6 +37,7 @@ class Update:
         tuned = kinship.checked_model("tuned", tuned)
         _check_adapters(tuned)
         self.base = base = kinship.checked_base(base, tuned)
+        self.model = tuned = sharing_copy(tuned)
         if variants.is_peft(base):
             raise LayerkeepError(f"The base has an adapter of its own. {variants.USE_WHOLE}")
         _check_classes(base, tuned)
@@ -43,8 +47,8 @@ class Update:
                 f"The adapter sits on other weights than the base's, such as {moved}. {kinship.SAME_BASE} If "
                 f"it is, the adapter's initialisation changed them, as PiSSA's does. {variants.USE_WHOLE}"
             )
-        self.model = sharing_copy(tuned)
         self.tensors = kinship.float_tensors(self.model)
+        self.hold(name for name in self.tensors if is_adapter_part(name) or is_copy(name))
         self.before: dict[str, Tensor] = {}
         self.after: dict[str, Tensor] = {}
         self._trainable = [parameter.requires_grad for parameter in tuned.parameters()]
@@ -57,7 +61,12 @@ class Update:
         for name, value in weights:
             tensor = self.tensors[name]
             # `measuring` restores buffers in place.
-            tensor.data = value.to(tensor, copy=not isinstance(tensor, nn.Parameter))
+            assign(tensor, value if isinstance(tensor, nn.Parameter) else value.clone())
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Bring these into memory, if they are offloaded or computed. Only then can they train."""
+        make_real(self.model, [self.tensors[name] for name in names])
+        self.tensors = kinship.float_tensors(self.model)
 
     def change(self, name: str) -> Tensor:
         dtype = working_dtype(self.after[name].dtype)
@@ -72,16 +81,18 @@ class Update:
     def train_only(self, names: Iterable[str]) -> None:
         chosen = set(names)
         for name, tensor in self.tensors.items():
-            if type(tensor) is nn.Parameter:
+            if type(tensor) is nn.Parameter or is_computed(tensor):
                 tensor.requires_grad_(name in chosen)
 
-    def finished(self, weights: Weights) -> nn.Module:
-        """The model with `weights`, sharing nothing with the two that it came from."""
+    def finished(self, weights: Weights, in_place: bool) -> nn.Module:
+        """The model with `weights`. Only `in_place` does it share its others with the tuned model."""
         for name, value in weights:
-            self.tensors[name].data = value.to(self.tensors[name], copy=True)
-        stop_sharing(self.model, keep=[self.tensors[name] for name in self.after])
+            assign(self.tensors[name], value if is_computed(value) else value.clone())
+        if not in_place:
+            stop_sharing(self.model, keep=[self.tensors[name] for name in self.after])
         for parameter, is_trainable in zip(self.model.parameters(), self._trainable, strict=True):
             parameter.requires_grad_(is_trainable)
+        offload_again(self.model)
         return self.model.eval()
 
     def _compare(self, earlier: Mapping[str, Tensor]) -> None:
@@ -103,11 +114,12 @@ class Update:
             elif before is None or (before.shape != after.shape and not kinship.has_grown(before, after)):
                 raise kinship.misfit("the tuned model", plain_name(name), before, after)
             else:
-                matched[name] = before = before.to(after)
+                matched[name] = before
                 if before.shape != after.shape:
-                    before = _grown(before, after, id(tensor) in tables)
-                if before.equal(after):
+                    before = _grown(before.to(after), after, id(tensor) in tables)
+                if same_values(before, after):
                     continue
+                before = before.to(after)
             self.before[name], self.after[name] = before, after
         kinship.require_related("the tuned model", matched, self.tensors)
 
@@ -144,14 +156,13 @@ def update_between(base: nn.Module, tuned: nn.Module, needs_whole: bool) -> Upda
             "load the base again."
         )
     base = kinship.checked_base(base, tuned)
-    if (
-        needs_whole
-        or variants.is_peft(base)
-        or not variants.adds_products(tuned)
-        or kinship.moved_under_adapter(base, tuned)
-    ):
-        return Update(as_whole("the base", base), as_whole("the tuned model", tuned))
-    return Update(base, tuned)
+    is_plain_lora = variants.adds_products(tuned) and not variants.is_peft(base)
+    if is_plain_lora and not needs_whole and not kinship.moved_under_adapter(base, sharing_copy(tuned)):
+        return Update(base, tuned)
+    update = Update(*as_wholes({"the base": base, "the tuned model": tuned}))
+    if needs_whole:
+        update.hold(update.tensors)
+    return update
 
 
 def _grown(before: Tensor, after: Tensor, is_table: bool) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch, map_leaves
+from layerkeep.system.computed import is_computed
 from layerkeep.system.on_demand import Converted
 
 
@@ -37,7 +38,9 @@ def _widen_on_demand(model: nn.Module, undo: ExitStack) -> None:
         if isinstance(module, nn.RNNBase):  # it keeps a list of its own weights
             continue
         for name, value in list(module._parameters.items()):
-            if type(value) is nn.Parameter and _is_half(value) and value.ndim > 1 and not value.requires_grad:
+            if value is None or not (type(value) is nn.Parameter or is_computed(value)):
+                continue
+            if _is_half(value) and value.ndim > 1 and not value.requires_grad:
                 if id(value) not in stand_ins:
                     widened = Converted(value.data, value.device, torch.float32).tensor()
                     stand_ins[id(value)] = nn.Parameter(widened, requires_grad=False)

@@ -11,6 +11,7 @@ from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxL
 from layerkeep.cli.notices import only_results_on_stdout, stderr
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag
 from layerkeep.cli.output import print_json, print_line, stdout
+from layerkeep.cli.placement_options import DeviceMap, In4Bits, MaxMemory
 from layerkeep.system.errors import LayerkeepError
 
 
@@ -45,11 +46,15 @@ def merge(
     likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
+    load_in_4bit: In4Bits = False,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Join several fine-tunings of one base into one model."""
     from layerkeep.kinds.classifier import class_names
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
+    from layerkeep.models.placement import Placement
     from layerkeep.repairing.merged_settings import merged_processor
     from layerkeep.system.devices import choose_device
 
@@ -60,11 +65,12 @@ def merge(
         )
     checkpoint_writing.require_free(out, (base, *tuned, *data))
     place, reports = choose_device(device), []  # type: ignore[var-annotated]
+    placement = Placement(load_in_4bit, device_map, max_memory)
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned[0])
         read = checkpoint_data.read_data(data, kind, data_dir, input_column)
         start, tunings = checkpoints.open_checkpoints(
-            base, tuned, kind, read[0], place, weights, needs_head=False
+            base, tuned, kind, read[0], place, weights, needs_head=False, placement=placement, in_files=True
         )
         checkpoints.require_one_vocabulary(tunings)
         processor = merged_processor(start.processor, [tuning.processor for tuning in tunings])
@@ -74,7 +80,13 @@ def merge(
         ]
         with stderr.status("Merging"):
             merged = lk.merge(
-                start.model, pairs, samples=samples, seed=seed, likelihood=likelihood, report=reports.append
+                start.model,
+                pairs,
+                samples=samples,
+                seed=seed,
+                likelihood=likelihood,
+                report=reports.append,
+                in_place=True,
             )
         checkpoint_writing.write_checkpoint(merged, replace(tunings[0], processor=processor), out)
     if as_json:

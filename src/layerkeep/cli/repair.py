@@ -9,6 +9,7 @@ from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxL
 from layerkeep.cli.notices import only_results_on_stdout, stderr
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag
 from layerkeep.cli.output import print_json, print_line, stdout
+from layerkeep.cli.placement_options import DeviceMap, In4Bits, MaxMemory
 
 
 def repair(
@@ -31,19 +32,26 @@ def repair(
     likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
+    load_in_4bit: In4Bits = False,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Take back what a fine-tuning broke, and keep what it learned."""
     from layerkeep.models import checkpoint_data, checkpoint_writing, checkpoints
+    from layerkeep.models.placement import Placement
     from layerkeep.system.devices import choose_device
 
     checkpoint_writing.require_free(out, filter(None, (base, tuned, new, old)))
     place, fronts = choose_device(device), []  # type: ignore[var-annotated]
+    placement = Placement(load_in_4bit, device_map, max_memory)
     with only_results_on_stdout():
         kind = checkpoints.kind_of_tuning(base, tuned)
         names = [new] if old is None else [new, old]
         new_data, *old_data = checkpoint_data.read_data(names, kind, data_dir, input_column)
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, new_data, place, weights)
+        before, (after,) = checkpoints.open_checkpoints(
+            base, [tuned], kind, new_data, place, weights, placement=placement
+        )
         options: dict[str, Any] = {"budget": budget, "strength": strength, "steps": steps, "samples": samples}
         with stderr.status("Repairing"):
             repaired = lk.repair(
@@ -55,6 +63,7 @@ def repair(
                 seed=seed,
                 likelihood=likelihood,
                 report=fronts.append,
+                in_place=True,
                 **options,
             )
         checkpoint_writing.write_checkpoint(repaired, after, out)

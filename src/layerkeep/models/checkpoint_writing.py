@@ -16,6 +16,8 @@ from layerkeep.models.new_folder import new_folder, require_empty
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
 
+_OFFLOADED_SHARD = "2GB"
+
 
 def require_free(out: Path, inputs: Iterable[str]) -> None:
     """Before the work, which may take long."""
@@ -32,8 +34,9 @@ def require_free(out: Path, inputs: Iterable[str]) -> None:
 
 def write_checkpoint(model: Any, like: Checkpoint, out: Path) -> None:
     """With the configuration and the preprocessing of `like`."""
-    model = model.cpu()
     is_adapter = is_peft(model)
+    if not is_adapter and like.library != "transformers":
+        model = model.cpu()
     if like.library == "layerkeep" and not is_adapter:
         export.export_classifier(model, out)
         return
@@ -44,8 +47,12 @@ def write_checkpoint(model: Any, like: Checkpoint, out: Path) -> None:
             sentence_folders.save(model.to(like.stored_dtype), folder)
         elif like.library == "transformers":
             with loading.quiet_transformers():
-                stored = model if like.stored_dtype in (None, model.dtype) else model.to(like.stored_dtype)
-                stored.save_pretrained(folder)
+                if any(value.is_meta for value in model.parameters()):  # offloaded, and read a file at a time
+                    model.save_pretrained(folder, max_shard_size=_OFFLOADED_SHARD)
+                elif like.stored_dtype in (None, model.dtype):
+                    model.save_pretrained(folder)
+                else:
+                    model.to(like.stored_dtype).save_pretrained(folder)
         else:
             save_model(model, str(folder / "model.safetensors"))
             if like.library == "timm":

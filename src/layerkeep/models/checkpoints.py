@@ -6,7 +6,7 @@ They take what `sources` does. A tuning may also be a PEFT adapter's folder, or 
 import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -18,9 +18,12 @@ from layerkeep.kinds.classifier import Classifier
 from layerkeep.kinds.embedding import Encoder, SentenceEmbedding
 from layerkeep.kinds.kind import Kind
 from layerkeep.models import loading, peft_folders, sentence_folders, sources
+from layerkeep.models.in_files import files_of, leave_in_files
+from layerkeep.models.placement import Placement
 from layerkeep.models.preprocessing import open_processor, open_tokenizer, open_whole_processor
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.extras import library
+from layerkeep.system.model_copies import sharing_copy
 
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -41,6 +44,12 @@ class Checkpoint:
     adapter_has_embeddings: bool = False
     lacking: frozenset[str] = frozenset()
     """The weights that its files do not hold, which are random."""
+
+
+class _Loading(NamedTuple):
+    dtype: torch.dtype | None
+    device: torch.device
+    placement: Placement
 
 
 def kind_of_tuning(base: str, tuned: str) -> Kind:
@@ -97,38 +106,69 @@ def open_checkpoints(
     device: torch.device,
     weights: Path | None = None,
     needs_head: bool = True,
+    *,
+    placement: Placement | None = None,
+    in_files: bool = False,
 ) -> tuple[Checkpoint, list[Checkpoint]]:
     """`data` tells whether a classifier takes texts or images. `weights` replace the base's own.
 
     Old data is for the base's tokenizer, since the base cannot read tokens that were added later.
+    Adapters share the base's weights. With `in_files`, the models that carry none hold no matrices.
     """
     examples = data if isinstance(data, Examples) else None
+    placement, adapters = placement or Placement(), list(filter(peft_folders.is_adapter, tunings))
     for source in tunings:
         _refuse_pickle(source)
+    _check_placement(placement, base, kind, has_only_adapters=adapters == tunings)
     stored = base if _needs_base(tunings[0]) else tunings[0]
     stored_dtype = _config(stored).dtype if _library_of(stored) == "transformers" else None
     # A CPU is slow in float16, and overflows in it.
     dtype = torch.float32 if stored_dtype == torch.float16 and device.type == "cpu" else stored_dtype
 
-    def opened(source: str, weights: Path | None = None, head: str = "own") -> Checkpoint:
+    def opened(source: str, weights: Path | None, head: str, is_held: bool) -> Checkpoint:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            found = _open(source, kind, examples, weights, dtype, head)
-        return replace(found, kind=kind, stored_dtype=stored_dtype)
+            found = _open(source, kind, examples, weights, head, _Loading(dtype, device, placement))
+        model = found.model.eval()
+        if placement.has_placed(model):
+            model = sharing_copy(model)  # so that its copies know an offloaded weight for the same
+        elif is_held or found.library in ("torch", "layerkeep"):
+            model.to(device)
+        else:
+            leave_in_files(model, files_of(str(weights or source)), device)
+        return replace(found, model=model, kind=kind, stored_dtype=stored_dtype)
 
     def tuning(source: str) -> Checkpoint:
-        if not peft_folders.is_adapter(source):
-            return opened(base, Path(source)) if _needs_base(source) else opened(source)
-        found = opened(base, weights, "own" if needs_head else "new")
-        processor = _processor(source, kind, examples) if found.library == "transformers" else None
-        model, has_embeddings = peft_folders.with_adapter(found.model, base, source, found.lacking)
-        return replace(found, model=model, processor=processor, adapter_has_embeddings=has_embeddings)
+        if source not in adapters:
+            file = Path(source) if _needs_base(source) else None
+            return opened(base if file else source, file, "own", is_held=not in_files)
+        processor = _processor(source, kind, examples) if carrier.library == "transformers" else None
+        model, has_embeddings = peft_folders.with_adapter(carrier.model, base, source, carrier.lacking)
+        return replace(
+            carrier, model=model.eval(), processor=processor, adapter_has_embeddings=has_embeddings
+        )
 
-    first = opened(base, weights, "own" if needs_head else "optional")
+    is_bare = not needs_head and _library_of(base) == "transformers" and not _has_head(kind, _config(base))
+    is_carrier = bool(adapters) and not is_bare
+    first = opened(base, weights, "own" if needs_head else "optional", is_held=is_carrier or not in_files)
+    carrier = opened(base, weights, "new", is_held=True) if adapters and is_bare else first
     others = [_with_processor(tuning(source), first, source, examples) for source in tunings]
-    for checkpoint in (first, *others):
-        checkpoint.model.to(device).eval()
     return (first if first.processor is not None else replace(first, processor=others[0].processor)), others
+
+
+def _check_placement(placement: Placement, base: str, kind: Kind, has_only_adapters: bool) -> None:
+    if placement != Placement() and (
+        _library_of(base) != "transformers" or isinstance(kind, SentenceEmbedding)
+    ):
+        raise LayerkeepError(
+            f"--load-in-4bit, --device-map and --max-memory are for Transformers models, and {base} is not "
+            "loaded as one. Leave them out."
+        )
+    if placement.in_4_bits and not has_only_adapters:
+        raise LayerkeepError(
+            "--load-in-4bit is for the base of adapters, since 4 bits would round away a whole model's "
+            "update. Use --device-map in its place."
+        )
 
 
 def require_one_vocabulary(tunings: list[Checkpoint]) -> None:
@@ -186,18 +226,18 @@ def _config(source: str) -> Any:
 
 
 def _open(
-    source: str, kind: Kind, examples: Examples | None, weights: Path | None, dtype: Any, head: str
+    source: str, kind: Kind, examples: Examples | None, weights: Path | None, head: str, how: _Loading
 ) -> Checkpoint:
     """`head` is "own", "optional" for a base that may be a bare encoder, or "new" to give that one a head."""
     origin = _library_of(source)
     if origin == "transformers":
         with _explained(source):
             if isinstance(kind, SentenceEmbedding):
-                model = sentence_folders.load(source, dtype)
+                model = sentence_folders.load(source, how.dtype)
                 if weights:
                     loading.load_weights(model.transformers_model, weights)
                 return Checkpoint(model, "sentence-transformers", source)
-            return _from_transformers(source, kind, examples, weights, dtype, head)
+            return _from_transformers(source, kind, examples, weights, head, how)
     if examples is None:
         raise LayerkeepError(f"The models do not belong together: only {source} is not a {kind.name}.")
     if origin == "torch":
@@ -215,11 +255,11 @@ def _open(
 
 
 def _from_transformers(
-    source: str, kind: Kind, examples: Examples | None, weights: Path | None, dtype: Any, head: str
+    source: str, kind: Kind, examples: Examples | None, weights: Path | None, head: str, how: _Loading
 ) -> Checkpoint:
     transformers, config = library("transformers", "hf"), loading.load_config(source)
     auto = getattr(transformers, kind.auto_class(_content(kind, examples)) or "")
-    has_head = isinstance(kind, Encoder) or type(stored_kind(config)) is type(kind)
+    has_head = _has_head(kind, config)
     if not has_head and head == "own":
         raise LayerkeepError(
             f"{source} is not a {kind.name}, so it has no such predictions to drift from. Give two "
@@ -235,9 +275,14 @@ def _from_transformers(
         lacking.add(name)
         return not has_head and loading.outside_body(model, name)
 
-    model = loading.load_transformers(auto, source, config, weights, may_lack, dtype=dtype)
+    options = how.placement.options(config, how.device, how.dtype)
+    model = loading.load_transformers(auto, source, config, weights, may_lack, dtype=how.dtype, **options)
     processor = _processor(source, kind, examples)
     return Checkpoint(model, "transformers", source, processor, lacking=frozenset(lacking))
+
+
+def _has_head(kind: Kind, config: Any) -> bool:
+    return isinstance(kind, Encoder | SentenceEmbedding) or type(stored_kind(config)) is type(kind)
 
 
 def _content(kind: Kind, examples: Examples | None) -> str:

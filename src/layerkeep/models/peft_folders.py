@@ -2,18 +2,22 @@
 
 import json
 import warnings
-from collections.abc import Set
+from collections.abc import Iterable, Iterator, Set
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 
+from layerkeep.adapters.merging import keeps_the_base
 from layerkeep.adapters.names import PREFIX, is_lora, plain_name
 from layerkeep.kinds import kind_of
 from layerkeep.models import loading
+from layerkeep.system.computed import make_real, same_values
 from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.extras import library
+from layerkeep.system.model_copies import sharing_copy
 from layerkeep.system.user_text import listing
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -34,7 +38,7 @@ def architecture_of(folder: str) -> str | None:
 
 
 def with_adapter(model: Any, base: str, folder: str, lacking: Set[str]) -> tuple[Any, bool]:
-    """`model`, which is `base` and is changed, inside a PeftModel, and whether the folder holds embeddings.
+    """A PeftModel on the storage of `model`, which is `base`, and whether the folder holds embeddings.
 
     PEFT can store the frozen ones beside an adapter, as it must if their tokens were changed. `lacking` are
     the model's weights that the base does not hold.
@@ -58,10 +62,11 @@ def with_adapter(model: Any, base: str, folder: str, lacking: Set[str]) -> tuple
                 "Save the trained model whole after merge_and_unload(), or train with those layers in "
                 "modules_to_save."
             )
-        _resize(model, shapes)
-        with warnings.catch_warnings():
+        own = sharing_copy(model)
+        with _written_apart(own, folder, shapes.keys()), _left_in_its_places(own), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what they would say is checked below
-            tuned = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+            _resize(own, shapes)
+            tuned = peft.PeftModel.from_pretrained(own, folder, torch_device="cpu")
         placed = peft.get_peft_model_state_dict(tuned, save_embedding_layers=False)
         # PEFT passes over factors that have no layer, and leaves fresh the layers that have no factors.
         if odd := [key for key in shapes.keys() ^ placed.keys() if is_lora(key)]:
@@ -72,6 +77,36 @@ def with_adapter(model: Any, base: str, folder: str, lacking: Set[str]) -> tuple
 def _config(folder: str) -> dict[str, Any]:
     with loading.explained_error(f"Could not read {Path(folder) / CONFIG}", "Restore it from a copy."):
         return dict(json.loads((Path(folder) / CONFIG).read_text(encoding="utf-8")))
+
+
+@contextmanager
+def _written_apart(model: nn.Module, folder: str, stored: Set[str]) -> Iterator[None]:
+    """PEFT writes in place. What it may write to gets its own storage, and keeps that only if it changes."""
+    config = _config(folder)
+    is_gentle = all(keeps_the_base(config.get(key, True)) for key in ("init_lora_weights", "init_weights"))
+    # By their ends, since Transformers renames the paths in older files.
+    ends = {tuple(plain_name(key).split(".")[-2:]) for key in stored}
+
+    def exposed() -> Iterable[Tensor]:
+        tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers()
+        return {own for name, own in tensors if not is_gentle or tuple(name.split(".")[-2:]) in ends}
+
+    make_real(model, exposed())
+    shared = [(own, own.data) for own in exposed() if type(own) in (Tensor, nn.Parameter)]
+    for own, content in shared:
+        own.data = content.clone()
+    yield
+    for own, content in shared:
+        if own.dtype == content.dtype and same_values(content, own.data):
+            own.data = content
+
+
+@contextmanager
+def _left_in_its_places(model: nn.Module) -> Iterator[None]:
+    """PEFT would lay out a model anew whose device map names the CPU or the disk."""
+    places = {key: vars(model).pop(key) for key in vars(model).keys() & {"hf_device_map"}}
+    yield
+    vars(model).update(places)
 
 
 def _resize(model: Any, shapes: dict[str, list[int]]) -> None:
@@ -85,5 +120,5 @@ def _resize(model: Any, shapes: dict[str, list[int]]) -> None:
             with loading.quiet_transformers():
                 model.resize_token_embeddings(shape[0], mean_resizing=False)
         else:
-            head = nn.Linear(layer.in_features, shape[0], layer.bias is not None, dtype=layer.weight.dtype)
-            model.set_submodule(path, head)
+            head = nn.Linear(layer.in_features, shape[0], layer.bias is not None)
+            model.set_submodule(path, head.to(layer.weight))

@@ -34,13 +34,14 @@ class Distillation:
     def run(self, start: Weights, strengths: Sequence[float], steps: int) -> Iterator[tuple[float, Weights]]:
         """Train from `start`, for a share of the steps at each strength. Gives the weights after each."""
         update, model = self.update, self.update.model
+        update.hold(update.after)
         trained = {name: update.tensors[name] for name in update.after}
         trained = {name: value for name, value in trained.items() if isinstance(value, nn.Parameter)}
         if not trained:
             return
         update.train_only(trained)
         is_half = any(value.dtype.itemsize < 4 for value in trained.values())
-        with full_precision(model) if is_half else nullcontext():
+        with full_precision(model, copy_frozen=False) if is_half else nullcontext():
             update.load((name, value.clone()) for name, value in start)
             groups = [{"params": [value], "peak": self._rate(name)} for name, value in trained.items()]
             optimizer, generator = Adam(groups, betas=_BETAS), np.random.default_rng(self.seed)

@@ -64,6 +64,10 @@ class MergedHead:
         name_classes(model, [str(key) for key in self._classes])
 
 
+def names_in(layer: str | None) -> set[str]:
+    return {f"{layer}.{part}".lstrip(".") for part in ("weight", "bias") if layer is not None}
+
+
 def _keys(
     number: int, model: nn.Module, weight: Tensor, base_weight: Tensor | None, base_names: list[str] | None
 ) -> list[Hashable]:

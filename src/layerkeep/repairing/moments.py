@@ -95,7 +95,7 @@ def measure_moments(objective: Objective, sample: Sample, sites: Sequence[Site])
             is_sequence = inputs.ndim == mask.ndim + (not by_path[path].is_table)
             inputs = inputs[mask.to(inputs.device).bool()] if is_sequence else inputs
         if by_path[path].is_table:
-            total += inputs.flatten().bincount(minlength=len(total))
+            total += inputs.to(total.device).flatten().bincount(minlength=len(total))
         else:
             rows = F.pad(_rows(layer, inputs.to(total)), (0, 1), value=1)
             total.addmm_(rows.T, rows)

@@ -17,6 +17,7 @@ from layerkeep.repairing.distillation import Distillation
 from layerkeep.repairing.front import Front, Point, best_within, default_choice
 from layerkeep.repairing.old_inputs import old_inputs, recorded, split
 from layerkeep.system.checks import check_count, checked_number
+from layerkeep.system.computed import same_values
 from layerkeep.system.errors import LayerkeepError, warn
 
 
@@ -36,6 +37,7 @@ def repair(
     forward: Forward | None = None,
     likelihood: str | None = None,
     report: Callable[[Front], object] | None = print,
+    in_place: bool = False,
 ) -> nn.Module:
     """A copy of `tuned` that does the new task about as well, and acts more like `base` on old inputs.
 
@@ -59,6 +61,8 @@ def repair(
         forward: (model, batch) -> outputs, for any other call or to select a head.
         likelihood: As in `audit`.
         report: Is given the front, which prints as a table and has `to_dict()`. None keeps quiet.
+        in_place: Let the result share the frozen weights of `tuned`, so that an adapter's base is in memory
+            only once. Merging the adapter of either model then changes both.
 
     Examples:
         The new inputs use only the first two columns, so the update to the others is taken back.
@@ -77,7 +81,7 @@ def repair(
         if count is not None:
             check_count(name, count, least)
     update = Update(base, tuned)
-    if all(update.before[name].equal(value) for name, value in update.after.items()):
+    if all(same_values(update.before[name], value) for name, value in update.after.items()):
         raise LayerkeepError("The tuned model equals the base, so there is nothing to repair. Check the two.")
     writes_text = kind_of(update.base, likelihood).writes_text
     sizes = settings.FOR_TEXT if writes_text else settings.FOR_OTHERS
@@ -105,7 +109,7 @@ def repair(
     chosen = _choose(candidates, budget, strength)
     if report:
         report(Front(candidates.points, chosen, str(objective.likelihood)))
-    return update.finished(candidates.weights(chosen))
+    return update.finished(candidates.weights(chosen), in_place)
 
 
 def _checked_aim(budget: float | None, strength: float | None) -> tuple[float | None, float | None]:

@@ -59,7 +59,7 @@ class Blend:
         last = matrices[-1]
         result = torch.empty_like(last)
         for rows in _runs(last):
-            total = torch.zeros_like(last[rows], dtype=self._root.dtype)
+            total = self._root.new_zeros(last[rows].shape)
             anchor = last[rows].to(total)
             # Only differences go through the solve, so what the models share stays exactly as it is.
             for matrix, strength, moment, ridge in zip(

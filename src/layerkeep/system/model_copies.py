@@ -8,18 +8,34 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from layerkeep.system import offloading
+from layerkeep.system.computed import is_computed
+from layerkeep.system.out_of_memory import explaining_memory
+
 
 def share_weights(one: nn.Module, other: nn.Module) -> bool:
     return bool(set(map(id, one.parameters())) & set(map(id, other.parameters())))
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
-    """A copy on the same storage. Assigning to `.data` changes only the copy. Writes change both."""
+    """A copy on the same storage. Assigning to `.data` changes only the copy. Writes change both.
+
+    Offloaded weights are computed ones in the copy, which read what Accelerate would.
+    """
     memo: dict[int, Any] = {id(buffer): buffer.detach() for buffer in model.buffers()}
     for parameter in model.parameters():
-        is_plain = type(parameter) is nn.Parameter
+        is_plain = type(parameter) is nn.Parameter or is_computed(parameter)
         memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad) if is_plain else parameter
-    return own_copy(model, memo)
+    for (
+        module
+    ) in model.modules():  # bitsandbytes keeps the scales of a layer's weight, or all of it, in these
+        if type(module).__module__.startswith("bitsandbytes"):
+            memo |= {id(part): part for part in map(vars(module).get, ("quant_state", "state"))}
+    for _, hook in offloading.hooks_of(model):
+        memo |= {id(hook.weights_map): hook.weights_map, id(hook.tied_params_map): None}
+    own = own_copy(model, memo)
+    offloading.read_on_demand(own)
+    return own
 
 
 def own_copy(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
@@ -92,6 +108,7 @@ def _rebound_function(function: FunctionType, memo: dict[int, Any]) -> FunctionT
 def stop_sharing(model: nn.Module, keep: Iterable[Tensor]) -> None:
     """Give a `sharing_copy` storage of its own. The tensors in `keep` already have that."""
     own = set(map(id, keep))
-    for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) not in own and type(tensor) in (Tensor, nn.Parameter):
-            tensor.data = tensor.data.clone()
+    with explaining_memory("copying the weights", "Pass in_place=True, which needs no copy."):
+        for tensor in (*model.parameters(), *model.buffers()):
+            if id(tensor) not in own and type(tensor) in (Tensor, nn.Parameter):
+                tensor.data = tensor.data.clone()
