@@ -1,6 +1,8 @@
 import peft
 import pytest
 import torch
+import transformers
+from accelerate.utils import send_to_device
 from tiny_language_models import llama, with_lora
 
 from layerkeep.calling.packing import attention_span, packed, unpadded
@@ -45,6 +47,17 @@ def test_a_shared_opening_is_run_once():
     assert lengths == [5 + 5 + 3]
 
 
+def test_the_scored_places_do_not_follow_the_inputs_to_the_first_device():
+    model, ((_, row),) = llama(), packed(PASSAGES)
+    expected = row.logits(model)
+
+    def as_device_map(_, arguments, options):
+        return arguments, options | {"logits_to_keep": send_to_device(options["logits_to_keep"], "meta")}
+
+    model.register_forward_pre_hook(as_device_map, with_kwargs=True)
+    assert torch.equal(row.logits(model), expected)
+
+
 @pytest.mark.parametrize("name", UNPACKED)
 def test_a_model_with_other_ways_between_tokens_is_not_packed(name):
     assert attention_span(UNPACKED[name]()) == 0
@@ -57,11 +70,30 @@ def test_a_passage_is_packed_only_within_the_window_and_from_its_first_position(
     assert unpadded([batch], span) == [([4, 5], [4, 5])] * count
 
 
-@pytest.mark.parametrize("name", [*MODELS, "recurrent", "convolution"])
+def stopping_late():
+    """As Transformers does on Apple's GPUs."""
+    model = UNPACKED["convolution"]()
+    generate = model.generate
+    model.generate = lambda stopping_criteria, **options: generate(**options)
+    return model
+
+
+def adapter_with_a_configuration():
+    model = with_lora(UNPACKED["convolution"](), task_type="CAUSAL_LM")
+    model.generation_config = transformers.GenerationConfig(repetition_penalty=5.0)
+    return model
+
+
+GENERATING = {"late": stopping_late, "configured": adapter_with_a_configuration}
+
+
+@pytest.mark.parametrize("name", [*MODELS, "recurrent", "convolution", *GENERATING])
 def test_rows_that_end_at_unlike_steps_are_decoded_as_if_alone(name):
-    model, written = (MODELS | UNPACKED)[name]().eval(), [list(row) for row in ROWS]
+    model, written = (MODELS | UNPACKED | GENERATING)[name]().eval(), [list(row) for row in ROWS]
+    configuration = model.generation_config
 
     def choose(running, logits):
+        assert running
         for at, own in zip(running, logits, strict=True):
             expected = model(input_ids=torch.tensor([written[at]])).logits[0, -1]
             torch.testing.assert_close(own, expected, atol=2e-4, rtol=1e-3)
@@ -69,4 +101,4 @@ def test_rows_that_end_at_unlike_steps_are_decoded_as_if_alone(name):
         return [written[at][-1] if len(written[at]) < 10 else None for at in running]
 
     decode(model, ROWS, choose, padding=0, most_steps=20)
-    assert list(map(len, written)) == [10] * len(ROWS)
+    assert list(map(len, written)) == [10] * len(ROWS) and model.generation_config is configuration

@@ -84,7 +84,7 @@ class PackedRow:
             input_ids=sent([[token for _, token in self._places]]),
             attention_mask=sent(~sees[None, None]).to(dtype) * torch.finfo(dtype).min,
             position_ids=sent(sees.sum(1)[None] - 1),
-            logits_to_keep=torch.tensor(self._scored, dtype=torch.long, device="cpu"),
+            logits_to_keep=self._scored,  # device_map would move a tensor to the first device, not the last
             use_cache=False,
         ).logits[0]
         return logits.to(working_dtype(logits.dtype))

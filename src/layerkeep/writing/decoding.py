@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeAlias
 
 import torch
@@ -61,6 +62,8 @@ def _generate(model: Any, rows: Sequence[list[int]], choose: Choose, padding: in
     running = list(range(len(rows)))
 
     def force(_written: Tensor, logits: Tensor) -> Tensor:
+        if not running:  # on some devices, Transformers stops a step late
+            return logits
         chosen = dict(zip(running, choose(list(running), logits[running].float()), strict=True))
         running[:] = [place for place, token in chosen.items() if token is not None]
         forced = [[padding if chosen.get(place) is None else chosen[place]] for place in range(len(rows))]
@@ -69,10 +72,12 @@ def _generate(model: Any, rows: Sequence[list[int]], choose: Choose, padding: in
     def is_finished(written: Tensor, _scores: Tensor) -> Tensor:
         return torch.full((len(rows),), not running, device=written.device)
 
-    # The model's own configuration would add its penalties, beams and stops to any that is passed.
-    owner = inner_model(model)
-    stock, owner.generation_config = owner.generation_config, GenerationConfig(pad_token_id=padding)
-    try:
+    with ExitStack() as undo:
+        # The model's own configuration would add its penalties, beams and stops to any that is passed.
+        for owner in {model, inner_model(model)}:
+            if "generation_config" in vars(owner):  # PEFT hands its own down, if a script gave it one
+                undo.callback(setattr, owner, "generation_config", owner.generation_config)
+                owner.generation_config = GenerationConfig(pad_token_id=padding)
         model.generate(
             input_ids=tokens,
             attention_mask=mask,
@@ -82,8 +87,6 @@ def _generate(model: Any, rows: Sequence[list[int]], choose: Choose, padding: in
             logits_processor=[force],
             stopping_criteria=[is_finished],
         )
-    finally:
-        owner.generation_config = stock
 
 
 def _padded(rows: Sequence[list[int]], padding: int, device: torch.device) -> tuple[Tensor, Tensor]:
