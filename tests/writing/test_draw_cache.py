@@ -1,6 +1,8 @@
 import pytest
 import torch
+import torch.distributed as dist
 from tiny_language_models import llama, tokenizer, with_lora
+from torch.distributed.fsdp import fully_shard
 
 import layerkeep as lk
 from layerkeep.writing import sampler
@@ -35,6 +37,20 @@ def test_a_second_run_gets_the_same_text_and_writes_only_what_is_near_its_data(w
     assert count == 8
     assert write(llama(), near=["w5 w6"]) == (text, 4)
     assert write(llama(), near=["w7 w8"])[1] == 4
+
+
+def test_a_new_adapter_finds_the_text_whatever_its_random_factors(write):
+    text, _ = write(with_lora(llama(), seed=1))
+    assert write(with_lora(llama(), seed=2)) == (text, 0)
+
+
+def test_a_sharded_model_is_not_gathered_for_a_key(write, folder):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert write(fully_shard(llama(), mesh=dist.init_device_mesh("cpu", (1,))))[1] == 8
+    finally:
+        dist.destroy_process_group()
+    assert not folder.exists()
 
 
 def test_nothing_that_follows_from_the_users_words_is_kept(write, folder):

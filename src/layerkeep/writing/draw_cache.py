@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from layerkeep.adapters.layers import is_readable
+from layerkeep.adapters.names import factors_of, is_factor
 from layerkeep.calling.packing import input_device
 from layerkeep.system.files import atomic_write, cache_folder
-from layerkeep.system.wrappers import fsdp_modules
+from layerkeep.system.sharding.shards import layout_of
 from layerkeep.writing.passages import Passage
 
 MOST_BYTES = 2**24
@@ -56,14 +57,17 @@ class DrawCache:
     @cached_property
     def _model_digest(self) -> str | None:
         """None where weights are quantised, offloaded or sharded."""
-        model = self._model
-        if fsdp_modules(model) or not all(map(is_readable, model.parameters())):
+        model, weights = self._model, dict(self._model.named_parameters())
+        if any(layout_of(each) or not is_readable(each) for each in weights.values()):
             return None
+        # Of a new adapter's factors one is zero, and the other is random and has no effect.
+        zeros = [name for name, weight in weights.items() if is_factor(name) and not weight.any()]
+        idle = {factor for name in zeros for factor in factors_of(name)}
         # The outputs show what no tensor does, such as an adapter's scale or autocast.
         outputs = model(input_ids=torch.arange(2, device=input_device(model))[None]).logits
         digest = hashlib.sha256(model.config.to_json_string().encode())
-        for tensor in (*model.parameters(), *model.buffers(), outputs):
-            digest.update(_sums(tensor).cpu().numpy())
+        for tensor in (*(weights[name] for name in weights if name not in idle), *model.buffers(), outputs):
+            digest.update(_sums(tensor).cpu().numpy().tobytes())
         return digest.hexdigest()
 
 
