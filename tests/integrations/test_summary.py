@@ -17,6 +17,7 @@ from layerkeep.assessing.probe_answers import ChangedAnswer
 from layerkeep.integrations.summary import print_answers
 from layerkeep.integrations.transformers import KeeperCallback
 from layerkeep.system.drift_scale import drift_in_words
+from layerkeep.writing.chat_template import shared_start
 
 QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "bf16": False, "save_strategy": "no"}
 STEPS = {"max_steps": 4, "learning_rate": 0.05, "per_device_train_batch_size": 6}
@@ -32,12 +33,12 @@ CHATS = [
 ]
 
 
-def chat_trainer(folder, callback, **options):
+def chat_trainer(folder, callback, size=40, **options):
     return trl.SFTTrainer(
-        llama(),
+        llama(size),
         trl.SFTConfig(str(folder), **QUIET | STEPS | options),
         train_dataset=datasets.Dataset.from_list(CHATS),
-        processing_class=tokenizer(chat=True),
+        processing_class=tokenizer(size, chat=True),
         peft_config=lora(),
         callbacks=[callback],
     )
@@ -55,21 +56,29 @@ def answers_in(text):
     return re.findall(r"Input: +(.*)\n +Before: (.*)\n +After: +(.*)", text)
 
 
-def test_it_shows_the_drift_and_what_the_tuned_model_answers(tmp_path, capsys):
-    trainer = chat_trainer(tmp_path, callback := KeeperCallback(keep=["w30 w31"], **FEW))
+@pytest.mark.parametrize("size", [40, 300])  # of a large vocabulary, only some tokens are recorded
+def test_it_shows_the_drift_and_where_the_likeliest_token_has_changed(tmp_path, capsys, size):
+    trainer = chat_trainer(tmp_path, callback := KeeperCallback(keep=["w30 w31"], **FEW), size)
     trainer.train()
-    said, words = capsys.readouterr().err, tokenizer(chat=True)
+    said, words = capsys.readouterr().err, tokenizer(size, chat=True)
     assert drift_in_words(callback.keeper.forecast().total, "causal-lm") in said
     assert "The language model was protected" in said and "1 row given to keep" in said
     assert "style" not in said
     assert 1 <= len(answers_in(said)) <= 3
-    for asked, before, after in answers_in(said):
-        prompt = words.apply_chat_template(
-            [{"role": "user", "content": asked}], add_generation_prompt=True, return_tensors="pt"
-        )
-        whole = trainer.model.eval().generate(**prompt, max_new_tokens=28, do_sample=False)
-        expected = words.decode(whole[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-        assert before != after and after.removesuffix("…") == expected
+    for asked, *answers in answers_in(said):
+        before, after = (words.encode(each[:-1] if "…" in each else f"{each} <end>") for each in answers)
+        shared = len(shared_start([before, after]))
+        turns = [{"role": "user", "content": asked}]
+        prompt = words.apply_chat_template(turns, add_generation_prompt=True)["input_ids"] + before[:shared]
+        for model, expected in ((llama(size), before[shared : shared + 1]), (trainer.model, after[shared:])):
+            whole = model.eval().generate(torch.tensor([prompt]), max_new_tokens=len(expected))
+            assert whole[0, len(prompt) :].tolist() == expected
+
+
+def test_it_does_not_claim_rows_to_keep_that_it_has_not_read(tmp_path, capsys):
+    keep = [{"input_ids": [4 + at % 30, 4 + at // 30]} for at in range(600)]
+    plain_trainer(tmp_path, llama(), KeeperCallback(keep=keep, **FEW)).train()
+    assert "covers 512 of the rows" in capsys.readouterr().err
 
 
 def test_a_model_that_has_not_changed_shows_no_changed_answer(tmp_path, capsys):
@@ -200,6 +209,16 @@ def test_a_readme_that_is_no_card_is_left_alone(tmp_path):
     trainer.train()
     trainer.save_model()
     assert (tmp_path / "README.md").read_text() == "# My project\n"
+
+
+@pytest.mark.parametrize("name", ["adalomo", "galore_adamw_layerwise"])
+def test_an_optimizer_that_steps_in_the_backward_pass_is_refused(tmp_path, name):
+    trainer = plain_trainer(tmp_path, model := llama(), KeeperCallback())
+    trainer.args.optim = transformers.training_args.OptimizerNames(name)
+    trainer.optimizer = torch.optim.SGD(model.parameters())  # in place of one from another package
+    with pytest.raises(lk.LayerkeepError, match="inside the backward pass"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 def test_deepspeed_stops_before_the_first_step(tmp_path):

@@ -19,10 +19,10 @@ from layerkeep.protection.survey import DriftedProbe
 from layerkeep.writing.decoding import decode
 from layerkeep.writing.vocabulary import Vocabulary
 
-_TRIED, _SHOWN = 4, 3
-_LONGEST_ANSWER = 28
-# Below this, a new answer would differ from a sampled old one only by the luck of that draw.
-_LEAST_DRIFT_OF_A_TEXT = 0.01
+_TRIED, _TEXTS_TRIED, _SHOWN = 4, 8, 3
+_TOKENS_AFTER_A_FORK = 20
+# In nats. Below this, rounding in half precision may be all that has changed the likeliest token.
+_LEAST_DRIFT_AT_A_FORK = 0.02
 _CUT = "…"
 _OF_TEXT = {"input_ids", "attention_mask", "labels"}
 
@@ -31,7 +31,8 @@ class ChangedAnswer(NamedTuple):
     input: str
     before: str
     after: str
-    was_sampled: bool = False
+    is_forked: bool = False
+    """Whether both go on from the same words of the old answer."""
 
 
 def changed_answers(ranked: Sequence[DriftedProbe], kind: Kind, tokenizer: Any) -> list[ChangedAnswer]:
@@ -41,59 +42,57 @@ def changed_answers(ranked: Sequence[DriftedProbe], kind: Kind, tokenizer: Any) 
         found = _written_again(made, tokenizer)
     else:
         found = (_predicted_again(each, kind, tokenizer) for each in ranked[:_TRIED])
-    return list(islice((each for each in found if _differs(each)), _SHOWN))
-
-
-def _differs(answer: ChangedAnswer) -> bool:
-    before, after = (text.removesuffix(_CUT) for text in (answer.before, answer.after))
-    is_cut_short = (_CUT in answer.before and after.startswith(before)) or (
-        _CUT in answer.after and before.startswith(after)
-    )
-    return before != after and not is_cut_short
+    return list(islice((each for each in found if each.before != each.after), _SHOWN))
 
 
 def _written_again(ranked: Sequence[DriftedProbe], tokenizer: Any) -> Iterator[ChangedAnswer]:
-    """A language model's likeliest answers, beside those that were sampled before the training."""
+    """The old answers were sampled, so a new one that was written from the start would differ by luck."""
     model = ranked[0].objective.model
     words = Vocabulary(tokenizer, model, None)
-    passages = [_parted(each.probe.batch, words) for each in ranked]
-    chats = any(each and each.is_chat for each in passages)  # a chat model's plain text says little
-    chosen = [
-        passage
-        for passage, each in zip(passages, ranked, strict=True)
-        if passage and passage.is_chat == chats and each.drift >= _LEAST_DRIFT_OF_A_TEXT
-    ][:_TRIED]
-    if not chosen:
+    passages = [passage for each in ranked if (passage := _parted(each, words))]
+    chats = any(each.is_chat for each in passages)  # a chat model's plain text says little
+    tried = [each for each in passages if each.is_chat == chats][:_TEXTS_TRIED]
+    if not (forks := sorted(filter(None, map(_fork_in, tried)), key=lambda each: -each.drift)[:_SHOWN]):
         return
-    answers: list[list[int]] = [[] for _ in chosen]
+    written = [fork.passage.tokens[: fork.place] for fork in forks]
 
     def likeliest(running: list[int], logits: Tensor) -> list[int | None]:
         tokens = logits.argmax(1).tolist()
         for place, token in zip(running, tokens, strict=True):
-            answers[place].append(token)
+            written[place].append(token)
         return [None if token in words.ends else token for token in tokens]
 
-    prompts = [each.prompt for each in chosen]
-    room = words.context - max(map(len, prompts)) if words.context else _LONGEST_ANSWER
-    decode(model, prompts, likeliest, words.padding, min(room, _LONGEST_ANSWER))
-    for passage, answer in zip(chosen, answers, strict=True):
-        asked = words.exchanges(passage.prompt, 0)[-1].prompt
+    room = words.context - max(map(len, written)) if words.context else _TOKENS_AFTER_A_FORK
+    decode(model, list(map(list, written)), likeliest, words.padding, min(room, _TOKENS_AFTER_A_FORK))
+    for (passage, place, _), new in zip(forks, written, strict=True):
         before, after = (
-            words.tokenizer.decode(each, skip_special_tokens=True).strip()
+            words.tokenizer.decode(each[passage.start :], skip_special_tokens=True).strip()
             + _CUT * (each[-1] not in words.ends)
-            for each in (passage.answer, answer)
+            for each in (passage.tokens[: place + _TOKENS_AFTER_A_FORK], new)
         )
-        yield ChangedAnswer(asked, before, after, was_sampled=True)
+        yield ChangedAnswer(words.exchanges(new[: passage.start], 0)[-1].prompt, before, after, True)
 
 
 class _Passage(NamedTuple):
-    prompt: list[int]
-    answer: list[int]
+    drifted: DriftedProbe
+    tokens: list[int]
+    """Up to the end of the first answer."""
+    start: int
+    """Of that answer."""
+    scored: list[int]
+    """For each recorded row, the place of the token that it predicts."""
     is_chat: bool
 
 
-def _parted(batch: Any, words: Vocabulary) -> _Passage | None:
+class _Fork(NamedTuple):
+    passage: _Passage
+    place: int
+    drift: float
+
+
+def _parted(drifted: DriftedProbe, words: Vocabulary) -> _Passage | None:
     """None for a probe with more than text, or whose first answer is not scored."""
+    batch = drifted.probe.batch
     if not isinstance(batch, Mapping) or "input_ids" not in batch or batch.keys() - _OF_TEXT:
         return None
     is_real = is_attended(batch)
@@ -104,7 +103,22 @@ def _parted(batch: Any, words: Vocabulary) -> _Passage | None:
     stop = next((at + 1 for at in range(start, len(tokens)) if tokens[at] in words.ends), len(tokens))
     if not any(start <= place < stop for place in scored):
         return None
-    return _Passage(tokens[:start], tokens[start : min(stop, start + _LONGEST_ANSWER)], bool(turn))
+    return _Passage(drifted, tokens[:stop], start, scored, bool(turn))
+
+
+def _fork_in(passage: _Passage) -> _Fork | None:
+    """The most drifted place at which the answer has the old model's likeliest token, and not the new's."""
+    probe, objective = passage.drifted[:2]
+    rows, (recorded, classes) = objective.predict(probe.batch).scored.rows, probe.reference
+    old = recorded.argmax(1) if classes is None else classes[:, 0]
+    columns = old, rows.argmax(1), probe.reference.divergence(objective.family, rows)
+    forks = [
+        _Fork(passage, place, drift)
+        for place, then, now, drift in zip(passage.scored, *(each.tolist() for each in columns), strict=True)
+        if passage.start <= place < len(passage.tokens) and passage.tokens[place] == then != now
+        if drift >= _LEAST_DRIFT_AT_A_FORK
+    ]
+    return max(forks, key=lambda each: each.drift, default=None)
 
 
 def _predicted_again(drifted: DriftedProbe, kind: Kind, tokenizer: Any) -> ChangedAnswer:

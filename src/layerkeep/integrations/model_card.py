@@ -26,12 +26,11 @@ class ModelCard:
     def describe(self, step: int, sentences: Sequence[str]) -> None:
         """This holds for the present weights, and is left out once they have changed."""
         names = [name for name, weight in self._model.named_parameters() if weight.requires_grad]
-        self._names = names[
-            :: max(1, len(names) // _TENSORS_SAMPLED) | 1
-        ]  # odd, to meet both of LoRA's factors
+        stride = len(names) // _TENSORS_SAMPLED | 1  # odd, to meet both of LoRA's factors
+        self._names = names[::stride]
         self._sample = self._sampled()
         text = " ".join([f"These weights are from step {step} of a tuning under layerkeep.", *sentences])
-        meaning = "Drift means the KL divergence from the predictions before this tuning."
+        meaning = "Drift means the KL divergence from the model's predictions when its protection began."
         self._section = f"\n\n{_BEGIN}\n## Protection against forgetting\n\n{text} {meaning}\n{_END}\n"
 
     def amend(self, output_dir: str | Path) -> None:

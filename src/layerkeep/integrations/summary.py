@@ -11,6 +11,7 @@ from layerkeep.kinds import kind_of
 from layerkeep.protection.survey import means_of
 from layerkeep.system.drift_scale import drift_in_words
 from layerkeep.system.user_text import printable
+from layerkeep.writing.rows import MOST_ROWS
 
 _LONGEST_SHOWN = 400
 
@@ -35,7 +36,9 @@ class Account:
             return ["Nothing had been consolidated, so this training had nothing to protect."]
         within = "" if budget is None else f", with a budget of {budget:g} nats"
         found = [f"The {kind_of(means.model).name} was protected by {' and by '.join(ways)}{within}."]
-        if self.kept_rows:
+        if self.kept_rows >= MOST_ROWS:
+            found.append(f"That covers {self.kept_rows:,} of the rows given to keep. No more are read.")
+        elif self.kept_rows:
             found.append(f"That covers the {self.kept_rows:,} row{'s' * (self.kept_rows > 1)} given to keep.")
         if drift is None:
             return [*found, "The drift was not measured."]
@@ -57,7 +60,7 @@ def print_answers(answers: Sequence[ChangedAnswer], has_frame: bool) -> None:
         return _print(
             ["  Among the held-out inputs that drifted most, no answer has changed enough to show."]
         )
-    how = " (the old one was sampled, and the new one is the likeliest)" * answers[0].was_sampled
+    how = " (each pair parts where the likeliest token has changed)" * answers[0].is_forked
     lines = ["  Below, the old answers have been put into the wanted frame."] * has_frame
     lines.append(f"  The held-out answers that changed most{how}:")
     for answer in answers:

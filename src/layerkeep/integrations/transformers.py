@@ -111,6 +111,11 @@ class KeeperCallback(TrainerCallback):
                 "DeepSpeed steps its own copy of the weights, which layerkeep cannot protect. Use FSDP2 or "
                 "plain data parallelism, or train without protection and then run layerkeep repair."
             )
+        if args.optim.endswith(("lomo", "layerwise")):
+            raise LayerkeepError(
+                "LOMO and the layerwise optimizers step inside the backward pass, which layerkeep cannot "
+                "protect. Choose another optim, or train without protection and then run layerkeep repair."
+            )
         if self._keeper is not None and self._makes_keeper:
             lifecycle.finish(self._keeper, settle=not running.resumed_folder)  # if the last run failed
         if running.resumed_folder and state.global_step > 0:

@@ -21,11 +21,11 @@ def showing_progress(is_shown: bool) -> Iterator[None]:
         _IS_SHOWN.reset(before)
 
 
-def tracked(items: Iterable[_Item], stage: str, total: int | None = None) -> Iterable[_Item]:
+def tracked(items: Iterable[_Item], stage: str) -> Iterable[_Item]:
     """Outside `showing_progress`, it shows nothing."""
     if not _IS_SHOWN.get():
         return items
     if (console := Console(stderr=True)).is_terminal:
-        return track(items, stage, total, console=console, transient=True)
+        return track(items, stage, console=console, transient=True)
     console.out(f"layerkeep: {stage}.", highlight=False)
     return items
