@@ -100,7 +100,7 @@ def unpadded(batches: Sequence[Mapping[str, Tensor]], span: float) -> list[Token
     """Their passages, or none if one is too long to be packed, or is not padded on the right."""
     passages = []
     for batch in batches if span else ():
-        columns = (batch[key].tolist() for key in ("input_ids", "labels", "attention_mask"))
+        columns = (batch[key].cpu().numpy().tolist() for key in ("input_ids", "labels", "attention_mask"))
         for tokens, labels, mask in zip(*columns, strict=True):
             length = sum(map(bool, mask))
             if not (1 < length <= min(span, _MOST_TOKENS) and all(mask[:length])):
