@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # so long as Python may keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint docs
+.PHONY: demo test test-gpu bench-gpu lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m layerkeep demo
@@ -17,6 +17,20 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python tests/on_accelerator.py
+
+# SIZE=tiny and SIZE=8B have random weights, and download nothing. DATA is the answers benchmark's folder.
+SIZE ?= 135M
+ANSWERS := $(BIN)/python benchmarks/answers
+DEVICE = $(shell $(ANSWERS)/models.py)
+RECORDS = runs/benchmarks/answers/$(DEVICE).jsonl
+
+bench-gpu: $(VENV)/.installed-dev
+	$(ANSWERS)/costs.py time memory --model $(SIZE)
+	$(BIN)/python benchmarks/repair/memory.py --model "$$($(ANSWERS)/models.py $(SIZE))" --device $(DEVICE) --routes command
+	$(BIN)/python benchmarks/profile_speed.py $(if $(filter tiny,$(SIZE)),tiny,resnet18 --samples 16 --pixels 64) --device $(DEVICE)
+	$(ANSWERS)/run.py --model $(SIZE) --records $(RECORDS) --jobs facts decline \
+		$(if $(DATA),style skill facts+style facts+style+decline --seeds 0 1 2 --data $(DATA))
+	$(ANSWERS)/report.py --records $(RECORDS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/python -m ruff check .

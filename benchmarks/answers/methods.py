@@ -121,7 +121,7 @@ def sdft(run: Run, jobs: list[Job], rate: float = RATE, **options: Any) -> tuple
 
 
 def default(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
-    model, callback = run.start(), KeeperCallback(**options)
+    model, callback = run.start(), KeeperCallback(summary=False, **options)
     drift = tune(model, run.tokenizer(), jobs[-1], run.seed, callbacks=[callback])
     callback.keeper.save(run.weights.with_suffix(".keeper"))
     return model, drift

@@ -1,6 +1,6 @@
 """The benchmark's models: two that are downloaded, and two with random weights that need no download.
 
-python benchmarks/answers/models.py 8B    # prints what `from_pretrained` takes
+python benchmarks/answers/models.py 8B    # prints what `from_pretrained` takes; without a size, the device
 """
 
 import sys
@@ -60,4 +60,4 @@ def _make(folder: Path, sizes: tuple[int, ...], dtype: torch.dtype) -> None:
 
 
 if __name__ == "__main__":
-    print(source(sys.argv[1]))
+    print(source(sys.argv[1]) if sys.argv[1:] else DEVICE.type)

@@ -27,7 +27,7 @@ Runs = dict[int, dict]
 def marks(runs: Runs, groups: tuple[str, ...] | list[str]) -> np.ndarray:
     """[seeds, questions]"""
     return np.array(
-        [[int(mark) for group in groups for mark in run["right"][group]] for run in runs.values()]
+        [[int(mark) for group in groups for mark in run["right"].get(group, "")] for run in runs.values()]
     )
 
 
@@ -57,7 +57,10 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
         return [*cells, "", ""]
     learned, worst = [marks(each, job.split("+")) for each in (runs, plain)], marks(plain, OLD)
     shares = [
-        (count(learned[0]) / count(learned[1]), resampled(learned[0]) / resampled(learned[1]).clip(min=1)),
+        (
+            count(learned[0]) / max(1, count(learned[1])),
+            resampled(learned[0]) / resampled(learned[1]).clip(min=1),
+        ),
         (
             (count(old) - count(worst)) / max(1, count(base) - count(worst)),
             (resampled(old) - resampled(worst)) / (resampled(base) - resampled(worst)).clip(min=1),
@@ -98,9 +101,10 @@ def draw(found: dict[tuple[str, str], Runs], base: np.ndarray, path: Path) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--records", type=Path, default=RECORDS)
     options = parser.parse_args()
     by_model: dict[str, dict[tuple[str, str], Runs]] = defaultdict(lambda: defaultdict(dict))
-    for record in map(json.loads, RECORDS.read_text().splitlines()):
+    for record in map(json.loads, options.records.read_text().splitlines()):
         if record["split"] == "test":
             by_model[record["model"]][record["job"], record["method"]][record["seed"]] = record
     for model, found in by_model.items():
