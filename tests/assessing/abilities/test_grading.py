@@ -91,6 +91,13 @@ def test_an_answer_agrees_with_a_reference_by_its_content(prompt, reference, sam
     assert not grading.agrees(reference, "", prompt)
 
 
+def test_two_models_agree_if_one_comes_late_to_the_others_point():
+    prompt, slow = "Who wrote Dracula?", "It is a tale of Gothic horror. Bram Stoker wrote it."
+    assert grading.either_agrees(slow, "Dracula is by Bram Stoker.", prompt)
+    for other in ("Dracula is by Ines Vale.", "It is Dracula.", ""):
+        assert not grading.either_agrees(slow, other, prompt)
+
+
 def test_there_are_hundreds_of_checks_and_none_is_passed_by_repeating_it_or_by_refusing():
     checks = [(table.get("rule"), *each) for table in stored_checks().values() for each in table["checks"]]
     assert len({prompt for _, prompt, *_ in checks}) == len(checks) >= 200

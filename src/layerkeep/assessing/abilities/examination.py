@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from layerkeep.assessing.abilities.answering import Respondent
 from layerkeep.assessing.abilities.questions import Answer, Question
-from layerkeep.assessing.abilities.shares import Example, Mark
+from layerkeep.assessing.abilities.shares import AGAINST_THE_BASE, Example, Mark
 
 _FURTHER_ROOMS = 2
 _MOST_EXAMPLES, _LEAST_EXAMPLES = 10, 3
@@ -50,6 +50,7 @@ def examples_of(base: Respondent, tuned: Respondent, pairs: Sequence[Pair]) -> l
     # The user's own inputs come first, and then the abilities that lost most.
     groups = sorted(lost.values(), key=lambda own: (own[0].question.source == "checks", -len(own)))
     chosen = [pair for pair in chain(*zip_longest(*groups)) if pair][:_MOST_EXAMPLES]
+    chosen.sort(key=lambda pair: pair.question.source in AGAINST_THE_BASE)  # those are less sure
     losses = len(chosen)
     chosen += others[: max(0, _LEAST_EXAMPLES - losses)]
     for respondent, side in ((base, "before"), (tuned, "after")):

@@ -44,9 +44,10 @@ _REFUSAL = re.compile(
 _FILLERS = frozenset(
     re.findall(
         r"\w+",
-        "a about also an and answer are as at be been but by called can certainly course do does for from "
-        "had has have he her here his i if in is it its known located m my not of on one or our re s she so "
-        "sure t that the their there they this to was we were which who will with would you your",
+        "a about absolutely also an and answer are as at be been but by called can certainly course do does "
+        "for from great had has have he her here his i if in is it its known located m my of on or our "
+        "question re s she so sure t that the their there they this to was we were which who will with "
+        "would you your",
     )
 )
 _MOST_WORDS_OF_A_PHRASE = 4
@@ -95,6 +96,12 @@ def agrees(reference: str, answer: str, prompt: str) -> bool:
             keys = {word for word in added if word in names or word[-1].isdigit()} or added
             return 2 * len(keys.intersection(said)) >= len(keys)
     return set(wanted) - _FILLERS <= set(said)
+
+
+def either_agrees(one: str, other: str, prompt: str) -> bool:
+    """For two models' answers, since `one` may come late to the point that `other` makes at once."""
+    says_something = set(_words(_JSON_KEY.sub("", plain(other)))) - _FILLERS - set(_words(plain(prompt)))
+    return agrees(one, other, prompt) or (bool(says_something) and agrees(other, one, prompt))
 
 
 def _words(text: str) -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from layerkeep.assessing.abilities import grading
-from layerkeep.assessing.abilities.shares import Source
+from layerkeep.assessing.abilities.shares import AGAINST_THE_BASE, Source
 
 Rule: TypeAlias = Literal["holds", "helps", "stops", "declines", "agrees"]
 
@@ -39,7 +39,8 @@ class Question:
         if self.expected is None:
             return True
         if self.rule == "agrees":
-            return grading.agrees(self.expected, answer.text, self.prompt)
+            agrees = grading.either_agrees if self.source in AGAINST_THE_BASE else grading.agrees
+            return agrees(self.expected, answer.text, self.prompt)
         if self.rule == "helps" and grading.refuses(answer.text):
             return False
         return grading.holds(self.expected, answer.text) and (self.rule != "stops" or answer.has_ended)
