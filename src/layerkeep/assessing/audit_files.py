@@ -71,7 +71,7 @@ class AuditFiles:
             )
             found["data"] = batches_for(base, self.examples, max_length, labels)
         elif isinstance(self.old, list):
-            scored = [row for row in self.old if row.completion]
+            scored = [row for row in self.old if row.completion and str(row.completion).strip()]
             found |= {"prompts": self.old, "data": batches_for(base, scored, max_length) if scored else None}
         if self.new is not None:
             found["new"] = self.new if isinstance(self.new, list) else batches_for(base, self.new, max_length)

@@ -26,7 +26,7 @@ from layerkeep.system.checks import check_count
 from layerkeep.system.progress import tracked
 from layerkeep.writing.rows import Rows
 
-_WRITTEN_PASSAGES, _PASSAGES, _SAMPLES = 32, 64, 1000
+_WRITTEN_PASSAGES, _PASSAGES, _SAMPLES = 24, 64, 1000
 # Each layer takes a pass of its own, so these are fewer.
 _PASSAGES_BY_LAYER, _SAMPLES_BY_LAYER = 4, 128
 _NEAR_EXAMPLES = 3
@@ -71,7 +71,7 @@ def audit(
         task_samples: How many questions of each of those are asked; by default all.
         classes: The names of a classifier's outputs; by default those in its configuration.
         samples: How many to draw: by default 64 passages of text or 1,000 other samples. A language model
-            writes 32 passages, and answers 512 of `prompts`.
+            writes 24 passages, and answers 512 of `prompts`.
         layers: "module", "block", "stage", or {name: [module or parameter name patterns]}.
         eigenvalues: Also find each layer's top Hessian eigenvalue. That needs labels, and takes far longer.
         seed: For the draw, and for the text that is written.

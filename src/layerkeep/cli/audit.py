@@ -12,6 +12,7 @@ from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxL
 from layerkeep.cli.notices import only_results_on_stdout, print_note
 from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag, LabelColumn
 from layerkeep.cli.output import print_json, stdout
+from layerkeep.cli.placement_options import DeviceMap, In4Bits, MaxMemory
 from layerkeep.system.checks import checked_number
 
 if TYPE_CHECKING:
@@ -70,11 +71,15 @@ def audit(
     likelihood: Likelihood = None,
     data_dir: DataDir = None,
     device: Device = "auto",
+    load_in_4bit: In4Bits = False,
+    device_map: DeviceMap = None,
+    max_memory: MaxMemory = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find which abilities and answers a fine-tuning lost, and in which layers."""
     from layerkeep.assessing.audit_files import AuditFiles, widen_if_slow
     from layerkeep.models import checkpoints
+    from layerkeep.models.placement import Placement
     from layerkeep.reports import writing
     from layerkeep.reports.audit_page import audit_page, thumbnail
     from layerkeep.system.devices import choose_device
@@ -86,12 +91,13 @@ def audit(
         checked_number("--max-lost", max_lost, below=1)
     if html:
         writing.require_replaceable(html)
-    place = choose_device(device)
+    place, placement = choose_device(device), Placement(load_in_4bit, device_map, max_memory)
     with only_results_on_stdout(), showing_progress(True):
         kind = checkpoints.kind_of_tuning(base, tuned)
         files = AuditFiles.read(kind, old, new, data_dir, input_column, label_column)
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, files.any, place, weights)
-        widen_if_slow(before.model, after.model)
+        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, files.any, place, weights, placement=placement)
+        if not placement.has_placed(before.model):
+            widen_if_slow(before.model, after.model)
         found = lk.audit(
             before.model,
             after.model,

@@ -54,7 +54,7 @@ def test_a_new_style_is_no_loss_and_is_shown(audited):
 def test_refusing_harmless_requests_is_a_loss_and_the_answers_stay_text(audited, tmp_path):
     refusal = "I can't help with weeds.\n\x1b[2J<script>[/b]"
     found = audited(lambda prompt: refusal if "weeds" in prompt else knowing(prompt))
-    assert found.verdict[0] == "The tuned model has lost abilities: helping."
+    assert found.verdict[0] == "The tuned model has lost answers, most clearly in: helping."
     assert found.losses_over(0.1) and found.examples[0].after == refusal
     text = str(found)
     assert r"after:  I can't help with weeds.\n\x1b[2J<script>[/b]" in text

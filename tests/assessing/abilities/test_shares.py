@@ -42,7 +42,7 @@ def test_answers_that_flip_both_ways_fail_no_limit():
 def test_a_loss_shows_in_one_ability_or_spread_over_all():
     others = [mark for name in "abcd" for mark in marks(name, 100, 9, 10)]
     headline, (failure,) = judged(others + marks("sums", 10, 10, 0))
-    assert headline == "The tuned model has lost abilities: sums." and "sums (50%)" in failure
+    assert headline == "The tuned model has lost answers in: sums." and "sums (50%)" in failure
     assert judged(others + marks("sums", 10, 10, 0), limit=0.5)[1] == []
     headline, (failure,) = judged([mark for name in "abcdefgh" for mark in marks(name, 17, 3, 0)])
     assert "spread" in headline and "the checks (15.0%)" in failure

@@ -89,10 +89,10 @@ class Respondent:
 
 
 def _batches(drafts: Sequence[_Draft], context: float) -> Iterator[list[_Draft]]:
-    """Rows of like length. The widest runs on as long as any other, so it must have the room for that."""
+    """Rows of like room and length. The widest runs on as long as any other, so it must have the room for that."""
     batch: list[_Draft] = []
-    for draft in sorted(drafts, key=lambda draft: len(draft.tokens)):
-        length = len(draft.tokens) + max(each.room for each in (*batch, draft))
+    for draft in sorted(drafts, key=lambda draft: (draft.room, len(draft.tokens))):
+        length = draft.room + max(len(each.tokens) for each in (*batch, draft))
         if batch and (length > context or length * len(batch) >= _TOKENS_A_BATCH):
             yield batch
             batch = []

@@ -51,10 +51,12 @@ def over_limit(abilities: Mapping[str, Ability], totals: Mapping[Source, Ability
 
 
 def _headline(abilities: Mapping[str, Ability], totals: Mapping[Source, Ability]) -> str:
-    if lost := [name for name, each in _worst_first(abilities) if each.is_lost]:
-        return f"The tuned model has lost abilities: {listing(lost)}."
+    lost = listing([name for name, each in _worst_first(abilities) if each.is_lost])
     if any(total.is_lost for total in totals.values()):
-        return "The tuned model has lost answers, spread over its abilities."
+        where = f"most clearly in: {lost}" if lost else "spread over its abilities"
+        return f"The tuned model has lost answers, {where}."
+    if lost:
+        return f"The tuned model has lost answers in: {lost}."
     graded = [total for source, total in totals.items() if source not in AGAINST_THE_BASE]
     if not graded:
         return "No input has a known answer, so the tuned model is only compared with the base."
