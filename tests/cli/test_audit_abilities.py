@@ -31,6 +31,14 @@ def test_prompts_are_grouped_by_their_label_and_a_limit_fails_on_them(layerkeep,
     assert "near the new task" in found["abilities"] and found["examples"][0]["is_lost"]
 
 
+@pytest.mark.filterwarnings("ignore:.*offloaded")
+def test_an_offloaded_base_gives_the_same_answers(document):
+    Path("old.txt").write_text("w4 w5 w6\n")
+    command = "audit", "base", "adapter", "--old", "old.txt"
+    plain = document(*command)["examples"]
+    assert plain and document(*command, "--max-memory", "cpu=18KB")["examples"] == plain
+
+
 def test_a_limit_that_nothing_was_checked_against_is_not_passed(layerkeep):
     finished = layerkeep("audit", "base", "adapter", "--samples", 2, "--max-lost", 0.5)
     assert finished.status == 1 and "nothing to go by" in finished.err

@@ -26,9 +26,11 @@ from layerkeep.system.checks import check_count
 from layerkeep.system.progress import tracked
 from layerkeep.writing.rows import Rows
 
-_WRITTEN_PASSAGES, _PASSAGES, _SAMPLES = 24, 64, 1000
+_PASSAGES, _SAMPLES = 64, 1000
 # Each layer takes a pass of its own, so these are fewer.
-_PASSAGES_BY_LAYER, _SAMPLES_BY_LAYER = 4, 128
+_PASSAGES_BY_LAYER, _SAMPLES_BY_LAYER = 8, 128
+# With no data the checks give the verdict, and take most of the time.
+_BRIEF_PASSAGES, _BRIEF_PASSAGES_BY_LAYER = 16, 2
 _NEAR_EXAMPLES = 3
 
 
@@ -71,7 +73,7 @@ def audit(
         task_samples: How many questions of each of those are asked; by default all.
         classes: The names of a classifier's outputs; by default those in its configuration.
         samples: How many to draw: by default 64 passages of text or 1,000 other samples. A language model
-            writes 24 passages, and answers 512 of `prompts`.
+            answers 512 of `prompts`. After the checks, it writes only 16 passages.
         layers: "module", "block", "stage", or {name: [module or parameter name patterns]}.
         eigenvalues: Also find each layer's top Hessian eigenvalue. That needs labels, and takes far longer.
         seed: For the draw, and for the text that is written.
@@ -96,11 +98,11 @@ def audit(
         check_count(name, 1 if count is None else count)
     wishes = Wishes(checks, prompts, label_column, tasks, task_samples, samples, seed)
     words = words_of(update.base, kind, tokenizer if forward is None else None, wishes)
-    passages = _WRITTEN_PASSAGES if kind.reads_rows and data is None and prompts is None else _PASSAGES
-    samples = samples or (passages if kind.writes_text else _SAMPLES)
     near, new = rows_and_batches(new, kind, words)
     answers = asked(update.base, update.model, words, near, wishes) if words else Answers()
 
+    is_brief = bool(answers.marks) and checks and data is None and prompts is None and samples is None
+    samples = samples or (_BRIEF_PASSAGES if is_brief else _PASSAGES if kind.writes_text else _SAMPLES)
     is_generated = data is None or isinstance(data, StandIns)
     is_near = data is None and new is not None
     if data is None:
@@ -130,7 +132,8 @@ def audit(
         marks += chain(*beside.marks.values())
         examples += [replace(each, ability=NEAR, index=None) for each in more[:_NEAR_EXAMPLES]]
 
-    few = sample.part(0, _PASSAGES_BY_LAYER if kind.writes_text else _SAMPLES_BY_LAYER)
+    passages = _BRIEF_PASSAGES_BY_LAYER if is_brief else _PASSAGES_BY_LAYER
+    few = sample.part(0, passages if kind.writes_text else _SAMPLES_BY_LAYER)
     found = by_layer.layers_of(update, after, few, layers)
     alone = by_layer.drifts_alone(update, after, few, found, seed)
     total = sum(alone.values())

@@ -95,7 +95,9 @@ def audit(
     with only_results_on_stdout(), showing_progress(True):
         kind = checkpoints.kind_of_tuning(base, tuned)
         files = AuditFiles.read(kind, old, new, data_dir, input_column, label_column)
-        before, (after,) = checkpoints.open_checkpoints(base, [tuned], kind, files.any, place, weights, placement=placement)
+        before, (after,) = checkpoints.open_checkpoints(
+            base, [tuned], kind, files.any, place, weights, placement=placement
+        )
         if not placement.has_placed(before.model):
             widen_if_slow(before.model, after.model)
         found = lk.audit(

@@ -51,7 +51,8 @@ class Respondent:
         waiting = [draft for draft in drafts if draft.room > 0 and not draft.answer.has_ended]
         with explaining_memory("answering prompts", "Give shorter ones."), measuring(self.model):
             batches = list(_batches(waiting, context))
-            for batch in batches if rooms > 1 else tracked(batches, f"Answering {len(waiting)} prompts"):
+            is_new = waiting and not waiting[0].answer.tokens
+            for batch in tracked(batches, f"Answering {len(waiting)} prompts") if is_new else batches:
                 self._write(batch, context, is_whole)
         return [draft.answer for draft in drafts]
 
@@ -89,7 +90,7 @@ class Respondent:
 
 
 def _batches(drafts: Sequence[_Draft], context: float) -> Iterator[list[_Draft]]:
-    """Rows of like room and length. The widest runs on as long as any other, so it must have the room for that."""
+    """Rows of like room and length. The widest may run as long as any other, so it needs the room."""
     batch: list[_Draft] = []
     for draft in sorted(drafts, key=lambda draft: (draft.room, len(draft.tokens))):
         length = draft.room + max(len(each.tokens) for each in (*batch, draft))

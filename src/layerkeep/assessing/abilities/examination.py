@@ -77,9 +77,8 @@ def _gone_on(
     respondent: Respondent, pairs: Sequence[Pair], side: str, places: Sequence[int], is_whole: bool = False
 ) -> list[Pair]:
     begun = [(pairs[place].question, getattr(pairs[place], side)) for place in places]
-    longer: dict[int, Any] = dict(
-        zip(places, respondent.answers(begun, _FURTHER_ROOMS, is_whole), strict=True)
-    )
+    rooms = 1 if is_whole else _FURTHER_ROOMS
+    longer: dict[int, Any] = dict(zip(places, respondent.answers(begun, rooms, is_whole), strict=True))
     return [
         pair._replace(**{side: longer[place]}) if place in longer else pair
         for place, pair in enumerate(pairs)
