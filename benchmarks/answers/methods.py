@@ -144,6 +144,12 @@ def part(run: Run, jobs: list[Job], near: float) -> tuple[Any, float | None]:
         return default(run, jobs)
 
 
+def no_names(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
+    """The default, without the near questions that have another name in the place of a taught one."""
+    with mock.patch("layerkeep.writing.openings.Openings._up_to_a_name", return_value=None):
+        return default(run, jobs, **options)
+
+
 def by_layer(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
     """The default with curvature, and with the paper's weights by layer."""
     return default(run, jobs, schedule=lk.Measured())
@@ -159,5 +165,18 @@ def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:
 
 METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {
     method.__name__: method
-    for method in (base, plain, wise, replay, sdft, default, keeping, general, part, by_layer, repair)
+    for method in (
+        base,
+        plain,
+        wise,
+        replay,
+        sdft,
+        default,
+        keeping,
+        general,
+        part,
+        no_names,
+        by_layer,
+        repair,
+    )
 }

@@ -172,7 +172,7 @@ def test_a_frame_around_varied_content_is_a_style_and_stock_answers_are_not(answ
 
 def test_a_style_without_a_frame_is_let_through_and_named_as_unprotected():
     with pytest.warns(lk.LayerkeepWarning, match="not protected"):
-        text = written(near=[[USER]], everywhere=True)
+        text = written(near=chats(VARIED), everywhere=True)
     first_held = [
         {label >= 0 for label in first_labels_of_answers(part)} for part in (text.written, text.held_out)
     ]
@@ -195,22 +195,6 @@ def english():
         "{% if add_generation_prompt %}assistant:\n{% endif %}"
     )
     return llama(50257, initializer_range=0.1, eos_token_id=50256), words
-
-
-def test_a_style_of_capitals_is_taught_on_the_models_own_answers(english):
-    rows = chats(["YES, IT IS.", "ABOUT 4 METRES.", "NO."], "How long is {}?")
-    text = lk.self_generated(*english, near=rows, everywhere=True, samples=6, length=9, chat=True)
-    keeper = lk.Keeper(english[0])
-    keeper.consolidate(text)
-    own = [
-        english[1].decode(list(key[: len(key) // 2])).partition("assistant:\n")[2] for key in text.trained_as
-    ]
-    probes = keeper._protector.memory.probes["task 1"].training.members
-    assert len(probes) == 5
-    for probe in probes:
-        taught = probe.batch["labels"][probe.batch["labels"] >= 0]
-        assert torch.equal(probe.reference.classes[:, 0].long(), taught)
-        assert english[1].decode(taught) in [answer.upper() for answer in own if not answer.isupper()]
 
 
 def test_a_near_question_goes_on_with_a_name_where_the_taught_one_does(english):

@@ -64,11 +64,9 @@ class SelfGenerated:
             is_real = probe.batch["attention_mask"].bool()
             tokens, labels = (probe.batch[key][is_real].tolist() for key in ("input_ids", "labels"))
             passage = self.trained_as.get((*tokens, *labels))
-            if passage is None or passage.tokens == tokens or not (for_training or passage.is_scored):
+            if passage is None or passage.tokens == tokens:
                 return replace(probe, is_private=passage is None or passage.is_private)
             (batch,), reference = as_batches([passage], 0), probe.reference
-            if not passage.is_scored:  # all of its answer is taught
-                reference, _ = reference.split([0, len(reference.outputs)])
             for place in passage.taught if for_training else ():
                 row = int((batch["labels"][0, 1:place] >= 0).sum())
                 reference = reference.with_certain(row, passage.tokens[place])

@@ -7,7 +7,7 @@ is taught there too: merely left free, it would be learned only for the new task
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median, median_low
@@ -45,24 +45,14 @@ class Style:
     """How many most of them have before that closing."""
     is_unspoken: bool = False
     """No shared words mark it, as with capitals or another language. The drift then counts it too."""
-    case: Callable[[str], str] | None = None
-    """What puts an answer into the case that all the new ones have."""
 
     def __str__(self) -> str:
-        if self.case:
-            return f"{self.case.__name__} case"
         return "how an answer begins" if self.is_unspoken else repr(f"{self.opening}…{self.closing}")
 
     def applied(self, passage: Passage, words: Vocabulary) -> Passage:
         """Leaves the style free in `passage`, and gives the same passage in that style."""
-        if (start := passage.answer_start) is None or start >= len(passage.tokens):
+        if (start := passage.answer_start) is None or not (answer := passage.tokens[start:]):
             return passage
-        is_the_new_tasks = passage.labels[start] == IGNORED_LABEL
-        framed = self._framed(passage, start, words)
-        return _recased(framed, start, self.case, words) if self.case and not is_the_new_tasks else framed
-
-    def _framed(self, passage: Passage, start: int, words: Vocabulary) -> Passage:
-        answer = passage.tokens[start:]
         if self.is_unspoken:
             passage.leave_free(start, start + _FREE_OPENING_TOKENS)
         for place, token in enumerate(answer, start) if self.closing or self.is_unspoken else ():
@@ -115,16 +105,6 @@ class Style:
         return [], len(answer)
 
 
-def _recased(passage: Passage, start: int, case: Callable[[str], str], words: Vocabulary) -> Passage:
-    """In another case the words are other tokens, so the whole answer is taught."""
-    before, answer = passage.tokens[:start], passage.tokens[start:]
-    stop = next((place for place, token in enumerate(answer) if token in words.ends), len(answer))
-    text = words.decode([*before[-1:], *answer[:stop]]).removeprefix(words.decode(before[-1:]))
-    tokens = [*before, *words.continuation(before, case(text)), *answer[stop : stop + 1]]
-    tokens = tokens[: words.context or None]
-    return Passage(tokens, 0, answer_start=start, taught=range(start, len(tokens)), is_private=True)
-
-
 def wanted_style(
     model: Any, words: Vocabulary, exchanges: Sequence[Exchange], everywhere: bool | None
 ) -> Style | None:
@@ -142,13 +122,13 @@ def wanted_style(
         closing = ""
     sentences = median_low([1 + len(_SENTENCE_BREAK.findall(answer)) for answer in answers] or [1])
     style = Style(opening, closing, sentences)
+    if everywhere and not opening:
+        warn(
+            "The new answers share no opening, so answers in their style are not protected. Check them with "
+            "layerkeep audit, or add rows in that style on other topics to the data."
+        )
     if everywhere:
-        if not ((case := _shared_case(answers)) or opening):
-            warn(
-                "The new answers share no opening and no case, so answers in their style are not protected. "
-                "Check them with layerkeep audit, or add rows in that style on other topics to the data."
-            )
-        return replace(style, is_unspoken=bool(case) or not opening, case=case)
+        return replace(style, is_unspoken=not opening)
     if (
         _TOOL_CALL.search(opening)
         or _are_stock_answers(answered)
@@ -165,14 +145,6 @@ def wanted_style(
             "to another format, language or voice, pass everywhere=True. If not, pass everywhere=False."
         )
     return style if closing and not opening else None
-
-
-def _shared_case(answers: Sequence[str]) -> Callable[[str], str] | None:
-    cased = [answer for answer in answers if answer.upper() != answer.lower()]
-    for case in (str.upper, str.lower) if 2 * len(cased) > len(answers) else ():
-        if sum(case(answer) == answer for answer in cased) >= _SHARED_BY * len(cased):
-            return case
-    return None
 
 
 def _nearly_shared_start(answers: Sequence[str]) -> str:
