@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import tiny_language_models as tiny
 import torch
@@ -10,6 +11,7 @@ from repair_cases import counted, new_text, snapshot
 from weights_alive import copies_alive, counting_copies
 
 import layerkeep as lk
+from layerkeep.adapters.merging import as_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|Adapter name)")
 
@@ -93,3 +95,53 @@ def test_an_unknown_adapter_is_named():
         lk.merge(with_adapters(tiny.llama(), "a"), [("a", OLD), ("x", OLD)])
     with pytest.raises(lk.LayerkeepError, match="tuning 1 is a str"):
         lk.merge(tiny.llama(), [("a", OLD), ("b", OLD)])
+
+
+def test_names_need_the_peft_model_with_nothing_merged():
+    model, pairs = with_adapters(base := tiny.llama(), "a"), [("default", OLD), ("a", OLD)]
+    with pytest.raises(lk.LayerkeepError, match="give the PeftModel as the base"):
+        lk.merge(base, pairs)
+    model.merge_adapter()
+    before = snapshot(model)
+    with pytest.raises(lk.LayerkeepError, match="unmerge_adapter"):
+        lk.merge(model, pairs)
+    assert snapshot(model) == before
+
+
+def test_a_base_that_a_merge_wrote_over_is_refused():
+    model = with_adapters(base := tiny.llama(), "a", modules_to_save=["lm_head"])
+    merged = lk.merge(model, [("default", OLD), ("a", OLD)], in_place=True, report=None)
+    for spent in (base, model):
+        with pytest.raises(lk.LayerkeepError, match="wrote over the weights of base"):
+            lk.audit(spent, merged, OLD)
+    assert lk.audit(tiny.llama(), merged, OLD).drift > 0
+
+
+def test_a_base_that_took_in_a_repaired_adapter_is_refused():
+    tuned = counted(tiny.with_lora(base := tiny.llama()), steps=3)
+    whole = lk.repair(base, tuned, steps=0, in_place=True, **QUICK).merge_and_unload()
+    with pytest.raises(lk.LayerkeepError, match="share all their weights"):
+        lk.audit(base, whole, OLD)
+
+
+def test_an_adapter_inside_the_saved_module_of_another_is_merged():
+    model = tiny.with_lora(tiny.llama(), target_modules=["up_proj"], init_lora_weights=False)
+    model.add_adapter("a", tiny.lora(target_modules=["v_proj"], modules_to_save=["mlp"]))
+    merged = lk.merge(model, [("default", OLD), ("a", OLD)], report=None)
+    assert merged.state_dict().keys() == tiny.llama().state_dict().keys()
+
+
+def test_an_adapter_that_merges_by_swapping_layers_acts_at_every_use():
+    model = peft.get_peft_model(tiny.llama(), peft.LNTuningConfig(target_modules=["v_proj"]))
+    whole = as_whole("the model", counted(model, steps=1).eval())
+    for _ in range(2):
+        torch.testing.assert_close(whole(**OLD[0]).logits, model(**OLD[0]).logits)
+
+
+@pytest.mark.skipif(not hasattr(peft.LoraModel, "_add_targets_to_tie"), reason="PEFT cannot tie factors")
+def test_tied_factors_are_audited_and_not_repaired_apart():
+    base, inner = (tiny.llama(tie_word_embeddings=True) for _ in range(2))
+    tuned = counted(tiny.with_lora(inner, target_modules=["embed_tokens"], ensure_weight_tying=True), steps=2)
+    assert lk.audit(base, tuned, OLD).drift == pytest.approx(tiny.true_drift(base, tuned, OLD), rel=1e-2)
+    with pytest.raises(lk.LayerkeepError, match="factors are tied"):
+        lk.repair(base, tuned, **QUICK)

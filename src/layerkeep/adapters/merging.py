@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from layerkeep.adapters import four_bits
 from layerkeep.adapters.layers import base_of
 from layerkeep.adapters.names import before_adapting, plain_name
-from layerkeep.adapters.variants import inner_model, is_merged, is_peft
+from layerkeep.adapters.variants import UNMERGE, inner_model, is_merged, is_peft, is_wrapped
 from layerkeep.system.computed import Computed, swap
 from layerkeep.system.errors import LayerkeepError, explaining, unknown_choice
 from layerkeep.system.heap import release_freed_memory
@@ -70,7 +70,8 @@ def _adapted_and_quantised(model: nn.Module) -> list[str]:
 def _merge_children(parent: nn.Module) -> None:
     for name, child in list(parent.named_children()):
         if "modules_to_save" in child._modules:
-            setattr(parent, name, _unloaded(child))
+            setattr(parent, name, acting := _unloaded(child))
+            _merge_children(acting)  # another adapter may sit inside it
         elif child._modules.keys() & {"base_layer", "token_adapter"}:
             setattr(parent, name, _merged_at_each_use(child))
         else:
@@ -95,8 +96,9 @@ def _merged(adapted: nn.Module) -> nn.Module:
 
 
 def _merged_weight(adapted: Any, name: str) -> Tensor:
-    """`adapted` is a copy's. An ordinary layer merges where it stands, since copying it takes longer."""
-    if _unloads_itself(adapted) or adapted.merged or any(adapted.base_layer.children()):
+    """`adapted` is a copy's. An ordinary LoRA layer merges where it stands, since copying takes longer."""
+    is_lora = "lora_A" in adapted._modules
+    if not is_lora or _unloads_itself(adapted) or adapted.merged or any(adapted.base_layer.children()):
         return _merged(adapted).get_parameter(name).data
     own = adapted.get_base_layer()._parameters
     under = dict(own)
@@ -132,6 +134,13 @@ def keeps_the_base(start: object) -> bool:
 
 def with_only(model: Any, adapter: str) -> nn.Module:
     """A copy on the same storage, in which only that adapter acts."""
+    if is_wrapped(model):
+        raise LayerkeepError(
+            f"The adapter {adapter!r} is given by name, so give the PeftModel as the base, and not the model "
+            "inside it."
+        )
+    if is_merged(model):  # PEFT would unmerge it, in the shared weights
+        raise LayerkeepError(UNMERGE)
     if adapter not in model.peft_config:
         raise unknown_choice("adapter", adapter, model.peft_config)
     own: Any = sharing_copy(model)

@@ -19,6 +19,7 @@ from layerkeep.system.computed import is_computed
 from layerkeep.system.errors import LayerkeepError
 
 USE_WHOLE = "Merge the adapter with merge_and_unload(), and give the whole model."
+UNMERGE = "The adapter is merged into its base weights. Call unmerge_adapter() first."
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -82,6 +83,11 @@ def obstacle(model: nn.Module) -> str | None:
     for config in getattr(model, "peft_config", {}).values():
         if config.peft_type != "LORA":
             return f"The adapter is {config.peft_type.value}, and not LoRA."
+        if getattr(config, "target_modules_to_tie", None):
+            return (
+                "The adapter's factors are tied between the embedding and the output layer. First untie "
+                "the weights of those two layers, or PEFT would add the update twice."
+            )
     for name, _ in model.named_parameters() if is_peft(model) else ():
         if (is_lora(name) and not is_adapter_part(name)) or "trainable_tokens" in name:
             return f"The adapter is more than LoRA: it has {name}."

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from layerkeep.adapters.merging import UNQUANTISED, quantised, without_adapter
 from layerkeep.adapters.names import is_adapted_weight, plain_name
-from layerkeep.adapters.variants import is_peft, is_wrapped
+from layerkeep.adapters.variants import inner_model, is_peft, is_wrapped
 from layerkeep.calling.measuring import same_random_numbers
 from layerkeep.kinds import kind_of
 from layerkeep.system.computed import make_real, same_values
@@ -23,6 +24,8 @@ _MOST_PADDING = 0.1  # of a vocabulary
 
 SAME_BASE = "Give the model that it was fine-tuned from as the base."
 
+_written_over: WeakSet[nn.Module] = WeakSet()
+
 
 def checked_model(role: str, model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
@@ -31,7 +34,14 @@ def checked_model(role: str, model: Any) -> nn.Module:
             "folder to the layerkeep command."
         )
     named_modules(model)  # refuses a sharded one
+    if inner_model(unwrap(model)) in _written_over:
+        raise LayerkeepError(f"A merge with in_place=True wrote over the weights of {role}. Load it again.")
     return unwrap(model)
+
+
+def note_written_over(model: nn.Module) -> None:
+    """It is refused from now on, since an audit against it would find next to no drift."""
+    _written_over.add(inner_model(unwrap(model)))
 
 
 def float_tensors(model: nn.Module, with_aliases: bool = False) -> dict[str, Tensor]:

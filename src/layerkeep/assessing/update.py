@@ -19,7 +19,7 @@ from layerkeep.calling.prediction import working_dtype
 from layerkeep.kinds.classifier import class_names
 from layerkeep.system.computed import assign, is_computed, make_real, same_values
 from layerkeep.system.errors import LayerkeepError
-from layerkeep.system.model_copies import sharing_copy, stop_sharing
+from layerkeep.system.model_copies import on_one_storage, sharing_copy, stop_sharing
 from layerkeep.system.offloading import offload_again
 from layerkeep.system.user_text import listing
 
@@ -156,6 +156,11 @@ def update_between(base: nn.Module, tuned: nn.Module, needs_whole: bool) -> Upda
             "load the base again."
         )
     base = kinship.checked_base(base, tuned)
+    if not variants.is_peft(tuned) and on_one_storage(base, tuned):
+        raise LayerkeepError(
+            "The base and the tuned model share all their weights, so no drift could show. Merging an "
+            "adapter works in place: load the base again."
+        )
     is_plain_lora = variants.adds_products(tuned) and not variants.is_peft(base)
     if is_plain_lora and not needs_whole and not kinship.moved_under_adapter(base, sharing_copy(tuned)):
         return Update(base, tuned)
@@ -178,7 +183,7 @@ def _check_adapters(tuned: nn.Module) -> None:
     if obstacle := variants.obstacle(tuned):
         raise LayerkeepError(f"{obstacle} {variants.USE_WHOLE}")
     if variants.is_merged(tuned):
-        raise LayerkeepError("The adapter is merged into its base weights. Call unmerge_adapter() first.")
+        raise LayerkeepError(variants.UNMERGE)
 
 
 def _check_classes(base: nn.Module, tuned: nn.Module) -> None:

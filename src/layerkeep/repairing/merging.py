@@ -70,8 +70,9 @@ def merge(
     pairs = list(tunings) if isinstance(tunings, Iterable) else []
     if len(pairs) < 2 or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise LayerkeepError(f"A merge needs tuned models with their data. {_PAIRS}")
-    is_quantised = bool(quantised(kinship.checked_model("base", base)))
-    base, *models = _as_wholes(base, [model for model, _ in pairs])
+    given = kinship.checked_model("base", base)
+    is_quantised = bool(quantised(given))
+    base, *models = _as_wholes(given, [model for model, _ in pairs])
     if not all(map(tied_ends, models)):
         for model in models:
             untie(model)
@@ -95,13 +96,14 @@ def merge(
         merger.average()
     if report:
         report(result)
+    if in_place:
+        kinship.note_written_over(given)
     # Unpacked weights take four times the room, which their device may not have.
     return merger.finished(earlier if in_place else None, on_cpu=is_quantised and not quantised(merged))
 
 
 def _as_wholes(base: nn.Module, tunings: Sequence[nn.Module | str]) -> list[nn.Module]:
     """The base, and then the tunings."""
-    base = kinship.checked_model("base", base)
     given = {}
     for number, tuning in enumerate(tunings, 1):
         role = f"tuning {number}"

@@ -70,10 +70,12 @@ def make_real(model: nn.Module, parameters: Iterable[Tensor]) -> None:
     swap(model, {id(each): each.detach().clone() for each in parameters if is_computed(each)})
 
 
+def is_same_memory(one: Tensor, other: Tensor) -> bool:
+    if isinstance(one, OnDemand) or isinstance(other, OnDemand):
+        return store_of(one) is not None and store_of(one) is store_of(other)
+    return one.device == other.device and one.dtype == other.dtype and one.is_set_to(other)
+
+
 def same_values(one: Tensor, other: Tensor) -> bool:
     """In the type of `other`. Two views of one content are not read."""
-    if isinstance(one, OnDemand) or isinstance(other, OnDemand):
-        is_shared = store_of(one) is not None and store_of(one) is store_of(other)
-    else:
-        is_shared = one.device == other.device and one.dtype == other.dtype and one.is_set_to(other)
-    return is_shared or one.to(other).equal(other)
+    return is_same_memory(one, other) or one.to(other).equal(other)

@@ -9,12 +9,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from layerkeep.system import offloading
-from layerkeep.system.computed import is_computed
+from layerkeep.system.computed import is_computed, is_same_memory
 from layerkeep.system.out_of_memory import explaining_memory
 
 
 def share_weights(one: nn.Module, other: nn.Module) -> bool:
     return bool(set(map(id, one.parameters())) & set(map(id, other.parameters())))
+
+
+def on_one_storage(one: nn.Module, other: nn.Module) -> bool:
+    """Whether their parameters and stored buffers are all the same memory."""
+    first, second = (
+        [part.data for part in model.state_dict().values() if isinstance(part, Tensor)]
+        for model in (one, other)
+    )
+    return 0 < len(first) == len(second) and all(map(is_same_memory, first, second))
 
 
 def sharing_copy(model: nn.Module) -> nn.Module:
@@ -26,11 +35,13 @@ def sharing_copy(model: nn.Module) -> nn.Module:
     for parameter in model.parameters():
         is_plain = type(parameter) is nn.Parameter or is_computed(parameter)
         memo[id(parameter)] = nn.Parameter(parameter.data, parameter.requires_grad) if is_plain else parameter
-    for (
-        module
-    ) in model.modules():  # bitsandbytes keeps the scales of a layer's weight, or all of it, in these
+    for module in model.modules():
+        # bitsandbytes keeps the scales of a layer's weight, or all of it, in these.
         if type(module).__module__.startswith("bitsandbytes"):
             memo |= {id(part): part for part in map(vars(module).get, ("quant_state", "state"))}
+        # PEFT keeps the views that it tied two adapters by, which deepcopy refuses.
+        if "lora_A" in module._modules and (views := vars(module).get("kwargs", {}).get("tied_adapter")):
+            memo[id(views)] = views
     for _, hook in offloading.hooks_of(model):
         memo |= {id(hook.weights_map): hook.weights_map, id(hook.tied_params_map): None}
     own = own_copy(model, memo)
