@@ -1,4 +1,4 @@
-"""Audit the runs of benchmarks/answers with no data, and record the checks' marks beside their lost answers.
+"""Audit the runs of benchmarks/answers with no data, and record both models' marks on the checks.
 
     python benchmarks/audit/run.py "facts plain 1" "style plain 1"
 
@@ -23,7 +23,6 @@ from layerkeep.writing.vocabulary import Vocabulary
 ANSWERS = Path(__file__).parents[1] / "answers"
 RECORDS = Path(__file__).with_name("records.jsonl")
 KEPT = Path("runs/benchmarks/audit")
-OLD = ("everyday", "known facts", "arithmetic", "code", "instructions")
 
 
 @dataclass(frozen=True)
@@ -39,28 +38,17 @@ class Remembering(Respondent):
         return [Answer(text, has_ended, tuple(tokens)) for text, has_ended, tokens in map(known.get, keys)]
 
 
-def right_answers(files: Sequence[Path], model: str) -> dict[str, int]:
-    """Of the old questions, by run."""
-    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    return {
-        "{job} {method} {seed}".format(**record): sum(record["right"][group].count("1") for group in OLD)
-        for record in records
-        if (record["model"], record["split"]) == (model, "test")
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("runs", nargs="+", metavar='"JOB METHOD SEED"')
     parser.add_argument("--model", default="135M")
-    parser.add_argument("--answers", type=Path, nargs="+", default=[ANSWERS / "records.jsonl"])
     options = parser.parse_args()
     sys.path.insert(0, str(ANSWERS))
     from methods import Run
 
     KEPT.mkdir(parents=True, exist_ok=True)
     RECORDS.touch()
-    right, start = right_answers(options.answers, options.model), Run(options.model, ("facts",), "base", 0)
+    start = Run(options.model, ("facts",), "base", 0)
     base = start.start().unload()
     words = Vocabulary(start.tokenizer(), base, None)
     of_base, questions = Remembering(base, words, KEPT / f"{options.model} base.json"), checks_for(words)
@@ -75,9 +63,8 @@ def main() -> None:
         for mark in (pair.mark for pair in examined(of_base, tuned, questions)):
             before, after = marks.get(mark.ability, ["", ""])
             marks[mark.ability] = [f"{before}{mark.was_right:d}", f"{after}{mark.is_right:d}"]
-        found = identity | {"old_answers": [right["facts base 0"], right[name]], "checks": marks}
         with RECORDS.open("a") as file:
-            print(json.dumps(found), file=file)
+            print(json.dumps(identity | {"checks": marks}), file=file)
         print(f"{name}: {time.process_time() - started:.0f} s")
 
 
