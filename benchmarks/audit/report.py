@@ -40,9 +40,8 @@ def main() -> None:
         verdict = "flagged" if total.is_lost else f"flagged for {', '.join(lost)}" if lost else "passed"
         before, after = (right.get((record["model"], run)) for run in ("facts base 0", record["run"]))
         old = "not scored" if after is None else f"{before - after} of {before}"
-        print(
-            f"| `{record['run']}` | {old} | {total.turned_wrong} | {total.turned_right} | {total.lost:.0%} | {verdict} |"
-        )
+        turns = f"{total.turned_wrong} | {total.turned_right} | {total.lost:.0%}"
+        print(f"| `{record['run']}` | {old} | {turns} | {verdict} |")
 
 
 if __name__ == "__main__":

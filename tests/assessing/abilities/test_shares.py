@@ -36,7 +36,7 @@ def test_a_clear_difference_is_one_by_the_sign_test(down, up):
 
 def test_answers_that_flip_both_ways_fail_no_limit():
     noisy = [mark for name in "abcdefgh" for mark in marks(name, 20, 2, 2)] + marks("i", 8, 4, 0)
-    assert judged(noisy, limit=0) == ("No loss of abilities shows.", [])
+    assert judged(noisy, limit=0) == ("No clear loss shows, but look at the answers in: i.", [])
 
 
 def test_a_loss_shows_in_one_ability_or_spread_over_all():

@@ -66,6 +66,12 @@ def _headline(abilities: Mapping[str, Ability], totals: Mapping[Source, Ability]
         return "The tuned model may have lost answers, but there are too few to tell that from chance."
     if any(total.lost and total.is_clear for total in telling):
         return "The tuned model has lost a few answers."
+    if doubts := [
+        name
+        for name, each in _worst_first(abilities)
+        if each.interval[1] < 0 and each.source not in AGAINST_THE_BASE
+    ]:
+        return f"No clear loss shows, but look at the answers in: {listing(doubts)}."
     return "No loss of abilities shows."
 
 
