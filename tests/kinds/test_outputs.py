@@ -1,6 +1,7 @@
 """Which outputs count and how, against plain formulas."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ from torch import nn
 
 import layerkeep as lk
 from layerkeep.calling.likelihoods import family_of, fisher_columns
+from layerkeep.calling.probes import Probes
+from layerkeep.calling.sampling import draw
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.kinds import objective_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
 
@@ -140,3 +144,20 @@ def test_an_encoder_decoder_without_labels_is_scored_on_its_own_likeliest_answer
     expected = kl(*(model(tokens, labels=answer).logits for model in (base, tuned))).mean().item()
     found = lk.audit(base, tuned, [{"input_ids": tokens}], layers="stage")
     assert found.drift == pytest.approx(expected, rel=1e-3) and found.accuracy is None
+
+
+@pytest.mark.parametrize(
+    "make", [CASES["seq2seq"].make, lambda: transformers.BertModel(transformers.BertConfig(**BERT))]
+)
+def test_probes_of_unlike_lengths_share_a_pass_and_keep_their_drift(make):
+    base, tuned = pair(make)
+    rows = [torch.arange(5, 5 + length)[None] for length in (3, 7, 5)]
+    batches = [
+        {"input_ids": F.pad(row, (0, 2)), "attention_mask": F.pad(row, (0, 2)).clamp(max=1)} for row in rows
+    ]
+    objective, passes = objective_of(base), []
+    probes = Probes.record(objective, objective.in_small_chunks(draw(batches, None, 0)), 0)
+    expected = lk.audit(base, tuned, batches, layers="stage").drift
+    tuned.register_forward_hook(lambda *_: passes.append(1))
+    found = replace(probes, most_elements=1000).drift(objective_of(tuned, likelihood=objective.likelihood))
+    assert found == pytest.approx(expected, rel=1e-3) and len(passes) == 1

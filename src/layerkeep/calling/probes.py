@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from layerkeep.calling import noise
+from layerkeep.calling import noise, padding
 from layerkeep.calling.batches import Batch, count_elements, join, signature, take_rows, to_device
 from layerkeep.calling.objective import Objective
 from layerkeep.calling.packing import TokensAndLabels, attention_span, packed, unpadded
@@ -80,7 +80,7 @@ class Probes:
     def recorded_again(self, objective: Objective, seed: int) -> "Probes":
         """The same inputs, with the model's present predictions."""
         renewed: dict[int, Probe] = {}
-        for places, batch in self._batches():
+        for places, batch in self._batches(objective):
             chunk = Chunk(batch, np.array(places, dtype=np.int64))
             renewed |= zip(places, _recorded(objective, chunk, seed), strict=True)
         members = [replace(renewed[at], is_private=old.is_private) for at, old in enumerate(self.members)]
@@ -116,18 +116,26 @@ class Probes:
                 yield places, partial(row.logits if as_loss else row.finite_logits, objective.model)
             return
         rows_of = objective.rows_unchecked if as_loss else lambda batch: objective.predict(batch).scored.rows
-        for places, batch in self._padded_batches() if _are_passages(objective, batches) else self._batches():
+        for places, batch in (
+            self._padded_batches() if _are_passages(objective, batches) else self._batches(objective)
+        ):
             yield places, partial(rows_of, batch)
 
-    def _batches(self) -> Iterator[tuple[list[int], Batch]]:
+    def _batches(self, objective: Objective) -> Iterator[tuple[list[int], Batch]]:
         by_kind: dict[Hashable, list[int]] = {}
-        for place, probe in enumerate(self.members):
-            by_kind.setdefault(probe.kind, []).append(place)
+        padded = [
+            {} if objective._forward else padding.padded_keys(each.batch, objective.likelihood)
+            for each in self.members
+        ]
+        for place, (probe, keys) in enumerate(zip(self.members, padded, strict=True)):
+            kind = padding.signature_without_lengths(probe.batch, keys) if keys else probe.kind
+            by_kind.setdefault(kind, []).append(place)
         for alike in by_kind.values():
-            size = max(1, self.most_elements // max(1, self.members[alike[0]].elements))
+            size = max(1, self.most_elements // max(1, *(self.members[place].elements for place in alike)))
             for start in range(0, len(alike), size):
-                places = alike[start : start + size]
-                yield places, join([self.members[place].batch for place in places])
+                places, keys = alike[start : start + size], padded[alike[0]]
+                samples = [self.members[place].batch for place in places]
+                yield places, padding.joined(samples, keys) if keys else join(samples)
 
     def _padded_batches(self) -> Iterator[tuple[list[int], Batch]]:
         """Passages of unlike length share a pass, since each pass reads all the weights."""

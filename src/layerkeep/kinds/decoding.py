@@ -1,5 +1,6 @@
 """The answers of a model with an encoder and a decoder, as batches on which it can be scored."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -7,16 +8,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from layerkeep.calling.batches import batch_size, to_device
 from layerkeep.calling.measuring import measuring
+from layerkeep.calling.padding import SCORED
 from layerkeep.kinds.kind import stock_model
 from layerkeep.system.extras import library
 from layerkeep.system.out_of_memory import explaining_memory
 from layerkeep.system.sharding.gathering import gathering
-
-SCORED = "scored"
-"""The key of a mask over the decoder's positions, in a batch whose answers the model wrote itself."""
 
 
 @contextmanager
@@ -38,10 +38,8 @@ def answered(
 ) -> dict[str, Any]:
     """`inputs`, with `length` more tokens for the decoder after `start`. With no `heat`, the likeliest."""
     whole = stock_model(model)
-    if start is None:
-        start = torch.full((batch_size(inputs), 1), first_token(whole))
-    config, given = whole.config, start.shape[1]
-    room = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    start = _usual_start(whole, inputs) if start is None else start
+    given = start.shape[1]
     # Whisper's own `generate` would choose the start itself, and leave it out of the result.
     tokens = (
         library("transformers", "hf")
@@ -49,13 +47,25 @@ def answered(
             whole,
             **to_device({**inputs, "decoder_input_ids": start}, whole.device),
             **sampling(heat),
-            max_length=min(given + length, room or torch.inf),
+            max_length=min(given + length, _room(whole.config)),
             min_length=0,
         )
         .cpu()
     )
     scored = F.pad(until_the_end(whole, tokens[:, given:]), (given - 1, 0))
     return {**inputs, "decoder_input_ids": tokens[:, :-1], SCORED: scored}
+
+
+def dictated(
+    model: nn.Module, inputs: Mapping[str, Any], answers: list[list[int]], start: Tensor | None = None
+) -> dict[str, Any]:
+    """As `answered`, with tokens that the model did not choose. What it expects after each is scored."""
+    whole = stock_model(model)
+    start = _usual_start(whole, inputs) if start is None else start
+    rows = [torch.tensor(each[: _room(whole.config) - start.shape[1]]) for each in answers]
+    scored = pad_sequence([torch.ones(len(row) + 1, dtype=torch.bool) for row in rows], batch_first=True)
+    tokens = torch.cat([start, pad_sequence(rows, batch_first=True)], 1)
+    return {**inputs, "decoder_input_ids": tokens, SCORED: F.pad(scored, (start.shape[1] - 1, 0))}
 
 
 def sampling(heat: float) -> dict[str, Any]:
@@ -80,3 +90,12 @@ def first_token(whole: Any) -> int:
     places = (whole.generation_config, whole.config)
     found = (getattr(each, f"{name}_token_id", None) for name in ("decoder_start", "bos") for each in places)
     return int(next((token for token in found if token is not None), 0))
+
+
+def _usual_start(whole: Any, inputs: Mapping[str, Any]) -> Tensor:
+    return torch.full((batch_size(inputs), 1), first_token(whole))
+
+
+def _room(config: Any) -> int:
+    limits = (getattr(config, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+    return next(filter(None, limits), sys.maxsize)

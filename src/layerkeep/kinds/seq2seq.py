@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch, in_batches
 from layerkeep.calling.objective import Objective
-from layerkeep.kinds.decoding import SCORED, answer_tokens, answered, writing
+from layerkeep.calling.padding import SCORED
+from layerkeep.kinds.decoding import answer_tokens, answered, writing
 from layerkeep.kinds.instructions import Instructions
 from layerkeep.kinds.kind import Content, Kind, longest_text, stock_model, takes, text_tokenizer, tokenized
 from layerkeep.kinds.stand_ins import divided, some_of

@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from layerkeep.calling.batches import Batch, batch_size
 from layerkeep.calling.objective import Objective
-from layerkeep.kinds.decoding import answered, first_token, writing
+from layerkeep.kinds.decoding import answered, dictated, first_token, writing
+from layerkeep.kinds.general_texts import GeneralTexts
 from layerkeep.kinds.kind import Kind, stock_model
 from layerkeep.kinds.seq2seq import ANSWER_LENGTH, Seq2Seq, without_answer
 from layerkeep.kinds.stand_ins import divided, some_of
+from layerkeep.system.errors import warn
 from layerkeep.system.progress import tracked
+
+_WAYS = {"timed": 3, "translated": 1, "foreign": 1, "backwards": 3}
 
 
 class Transcriber(Seq2Seq):
@@ -59,16 +63,31 @@ class Whisper(Transcriber):
     def stand_in(
         self, model: nn.Module, tokenizer: Any, samples: int, seed: int, new: Iterable[Batch] | None = None
     ) -> Iterable[Batch]:
-        """The new audio under the prompts that the new task most likely does not teach."""
+        """The new audio under the prompts that the new task most likely does not teach, and backwards.
+
+        Backwards it is the same voices saying something else. On half of the audio the decoder follows
+        ordinary sentences in place of its own transcript, since a new task's may hold few words.
+        """
         if new is None:
             return super().stand_in(model, tokenizer, samples, seed)
-        batches, lots = [], random.Random(seed)
+        tokenizer, lots, batches = getattr(tokenizer, "tokenizer", tokenizer), random.Random(seed), []
+        texts = GeneralTexts(tokenizer, seed) if hasattr(tokenizer, "get_vocab") else None
+        if texts is None:
+            warn("Without the model's tokenizer, ordinary words are held less well. Pass tokenizer=.")
         with writing(model, seed):
-            for batch in tracked(
-                some_of(map(without_answer, new), samples, seed), "Transcribing the new audio"
-            ):
-                ways = lots.choices(("timed", "translated", "foreign"), (2, 1, 1), k=batch_size(batch))
-                batches.append(answered(model, batch, ANSWER_LENGTH, self._prompts(model, batch, ways)))
+            audio = some_of(map(without_answer, new), samples, seed)
+            for place, batch in enumerate(tracked(audio, "Transcribing the new audio")):
+                ways = lots.choices(list(_WAYS), list(_WAYS.values()), k=batch_size(batch))
+                sounds = zip(batch["input_features"], ways, strict=True)
+                batch["input_features"] = torch.stack(
+                    [_backwards(each) if way == "backwards" else each for each, way in sounds]
+                )
+                start = self._prompts(model, batch, ways)
+                if texts and place % 2:
+                    lines = tokenizer([f" {texts.sentence()}" for _ in ways], add_special_tokens=False)
+                    batches.append(dictated(model, batch, lines["input_ids"], start))
+                else:
+                    batches.append(answered(model, batch, ANSWER_LENGTH, start))
         return divided(batches, seed, has_near=True)
 
     def _prompts(self, model: nn.Module, batch: Batch, ways: Sequence[str]) -> Tensor | None:
@@ -123,6 +142,12 @@ class CTC(Kind):
         if tokenizer is not None:
             return repr(getattr(tokenizer, "tokenizer", tokenizer).decode(frames))
         return " ".join(str(token) for token, _ in groupby(frames) if token != self.config.pad_token_id)
+
+
+def _backwards(features: Tensor) -> Tensor:
+    """The padding, whose frames are all alike, stays at the end."""
+    end = max((features != features[:, -1:]).any(0).nonzero().flatten().tolist(), default=0) + 1
+    return torch.cat([features[:, :end].flip(1), features[:, end:]], 1)
 
 
 def _features(processor: Any, sounds: list[Any], padding: bool | str) -> Mapping[str, Any]:
