@@ -34,11 +34,12 @@ class Embedding(Kind):
         if not self._takes_text(model):
             return super().stand_in(model, tokenizer, samples, seed, new)
         tokenizer = getattr(stock_model(model), "tokenizer", None) if tokenizer is None else tokenizer
-        count, near = max(1, round(_NEAR_SHARE * samples)), []
-        if new is not None:
-            near = some_of(self.held(model, some_of(new, count, seed)), count, seed)
+        count = max(1, round(_NEAR_SHARE * samples))
+        inputs = [] if new is None else self.held(model, some_of(new, count, seed))
+        # The new task's texts are meant to move. Its images and sounds are all that we have of those.
+        near = [each for each in inputs if not each.keys().isdisjoint(_MAIN_INPUTS[1:])]
         texts = GeneralTexts(text_tokenizer(tokenizer), seed).mixed(max(1, samples - count * bool(near)))
-        return divided([*in_batches(self._of_texts(model, tokenizer, texts)), *near], seed, bool(near))
+        return divided([*in_batches(self._of_texts(model, tokenizer, texts)), *near], seed, new is not None)
 
     def _takes_text(self, model: nn.Module) -> bool:
         return True
