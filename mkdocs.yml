@@ -53,8 +53,11 @@ nav:
   - Guides:
       - guides/keeper.md
       - guides/language-models.md
+      - guides/other-models.md
+      - guides/protect.md
       - guides/trainers.md
       - guides/devices.md
+      - guides/audit.md
       - guides/repair.md
       - guides/learn.md
       - guides/shipping.md
@@ -78,7 +81,9 @@ nav:
   - Results:
       - Overview: results/index.md
       - results/language-models.md
+      - results/other-models.md
       - results/keeper.md
+      - results/audit.md
       - results/repair.md
       - results/learn.md
       - results/methods.md
