@@ -8,37 +8,16 @@ import datasets
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
 from safetensors.torch import load_file
-from tiny_kinds import CASES, COUNT, WORDS, collate, sentence_model, wreck
+from tiny_kinds import CASES, collate, sentence_model, wreck
+from tiny_trainings import QUIET, STEPS, made, texts, train
 
 import layerkeep as lk
 from layerkeep.cli import main
 from layerkeep.integrations.transformers import KeeperCallback
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
-
-QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
-STEPS = {"max_steps": 4, "learning_rate": 0.01, "per_device_train_batch_size": 6}
-
-
-def made(case):
-    torch.manual_seed(0)
-    return case.make().eval(), [case.row() for _ in range(COUNT)]
-
-
-def train(folder, case, model, rows, callback, resume=None, **options):
-    trainer = transformers.Trainer(
-        model,
-        transformers.TrainingArguments(str(folder), remove_unused_columns=False, **QUIET | STEPS | options),
-        train_dataset=rows,
-        data_collator=collate,
-        processing_class=case.processor(),
-        callbacks=[callback] if callback else [],
-    )
-    trainer.train(resume and str(folder / resume))
-    return trainer
 
 
 def sees_each_output(base, tuned, keeper, batches, outputs, likelihood, tokenizer):
@@ -67,10 +46,6 @@ def test_the_callback_an_audit_and_a_repair_see_each_output(tmp_path, name):
     batches = [collate(rows[:9]), collate(rows[9:])]
     sees_each_output(base, tuned, callback.keeper, batches, case.outputs, case.likelihood, case.processor())
     lk.Keeper(base).consolidate(batches[:1])
-
-
-def texts(count, seed=0):
-    return [" ".join(row) for row in np.random.default_rng(seed).choice(WORDS, (count, 5))]
 
 
 def test_so_they_do_under_the_trainer_of_sentence_transformers(tmp_path):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from layerkeep.calling.objective import Objective
+from layerkeep.calling.padding import SCORED
 from layerkeep.calling.prediction import IGNORED_LABEL, Prediction
 from layerkeep.kinds.classifier import class_names
-from layerkeep.kinds.decoding import SCORED, answer_tokens, answered
+from layerkeep.kinds.decoding import answer_tokens, answered
 from layerkeep.kinds.kind import Kind, is_attended, stock_model
 from layerkeep.kinds.seq2seq import ANSWER_LENGTH, without_answer
 from layerkeep.protection.survey import DriftedProbe

@@ -108,7 +108,9 @@ class Objective:
         targets, mask = _targets_of(batch), None
         if isinstance(batch, Mapping):
             mask = self._reading.mask(batch)
-            if not self._loss and (not self._reading.reads_labels or _are_annotations(targets)):
+            # forward= may put a head of its own on a model that has no use for labels.
+            reads = self._reading.reads_labels or (self._forward and self._reading.has_own_outputs)
+            if not self._loss and (not reads or _are_annotations(targets)):
                 targets = None
             targets = self._reading.targets(batch) if targets is None else targets
         return Prediction(

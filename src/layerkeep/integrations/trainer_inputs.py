@@ -35,8 +35,17 @@ def collated(rows: Any, collate: Any, size: int) -> list[Batch]:
         # Probes of one shape share a pass, so rows are padded together. The longest would pad the others.
         ordered = [row for row, _ in sorted(read, key=lambda pair: size_in_bytes(pair[1]))]
         cut = len(ordered) - int(_LONGEST_SHARE * len(ordered))
-        groups = [collate(group) for group in (ordered[:cut], ordered[cut:]) if group]
+        groups = [collate(group) for part in (ordered[:cut], ordered[cut:]) for group in _by_data_set(part)]
         return [part for group in map(EntryMarker(), groups) for part in in_batches(group, size)]
+
+
+def _by_data_set(rows: list[Any]) -> Iterable[list[Any]]:
+    """The trainer of sentence-transformers takes several, each with columns and prompts of its own."""
+    found: dict[object, list[Any]] = {}
+    for row in rows:
+        name = (tuple(row), row.get("dataset_name")) if isinstance(row, Mapping) else None
+        found.setdefault(name, []).append(row)
+    return found.values()
 
 
 def _in_drawn_order(rows: Iterable[Any], remedy: str) -> Iterator[Any]:

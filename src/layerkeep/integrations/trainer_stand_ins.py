@@ -1,8 +1,10 @@
 """What stands in for a model's old data under a Trainer, from the trainer's own rows."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from transformers import Trainer
@@ -20,6 +22,7 @@ from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import warn
 
 _FOR_EVERY_KIND = ("keep", "samples")
+_BEYOND_TEXT = re.compile("^(image|video|audio)s?$|pixel_values|input_features")
 
 
 class _Tuning(NamedTuple):
@@ -29,6 +32,8 @@ class _Tuning(NamedTuple):
     """Empty for a language model that learns only text."""
     as_text: list[Batch] | None
     """For a language model that learns on images."""
+    identity: str = ""
+    """Of its rows, whatever the size of the batches."""
 
 
 @dataclass
@@ -36,7 +41,7 @@ class TrainerStandIns:
     text: TrainerText
     likelihood: str | None
     _taught: dict[str, list[Batch]] = field(default_factory=dict)
-    """By their digest, each tuning's batches. They stay in memory only."""
+    """By its identity, each tuning's batches. They stay in memory only."""
 
     def key(self, trainer: Trainer) -> str:
         """It takes all the inputs that the probes hold, also those of earlier tunings, to know it."""
@@ -53,21 +58,24 @@ class TrainerStandIns:
         return made
 
     def _made(self, tuning: _Tuning) -> StandIns:
-        trainer, kind, batches, as_text = tuning
+        trainer, kind, batches, as_text, _ = tuning
         model: Any = trainer.model
         tokenizer, seed = self.text.tokenizer_of(trainer), trainer.args.seed
-        samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(batches)
+        samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(tuning)
         kept = [
-            batch for each in earlier for batch in some_of(each, max(1, samples // 2 // len(earlier)), seed)
+            batch
+            for each in earlier.values()
+            for batch in some_of(each, max(1, samples // 2 // len(earlier)), seed)
         ]
         if isinstance(kind, VisionLanguage):
             text = self.text.written(trainer, as_text)
             images = kind.on_images(model, tokenizer, samples, seed, batches)
             made: StandIns = WithImages.of(text, replace(images, written=[*images.written, *kept]))
         else:
-            say(trainer.args, f"The outputs of the {kind.name} will be held on inputs near the new data.")
+            say(trainer.args, f"The outputs of the {kind.name} will be held on stand-ins for its old data.")
             made = as_stand_ins(kind.stand_in(model, tokenizer, samples, seed, batches), seed)
-            written = [*made.written, *kind.held(model, [*kept, *self._kept(tuning)])]
+            kept += self._kept(tuning, trainer.args.per_device_train_batch_size)
+            written = [*made.written, *kind.held(model, kept)]
             made = Ranks.current().gather(Inputs(written, made.held_out, True, made.key))[0]
         assert isinstance(made, Inputs)
         return replace(made, key=Ranks.current().gather(self._key(tuning))[0])
@@ -80,9 +88,13 @@ class TrainerStandIns:
             with suppress(LayerkeepError):  # as for preferences and rewards, whose text is read otherwise
                 batches = collated(loader.dataset, loader.collate_fn, 1)
             if any(map(has_images, batches)) and all("input_ids" in batch for batch in batches):
-                return _Tuning(trainer, kind, list(filter(has_images, batches)), kind.as_text(batches))
-            if {"image", "images"} & set(getattr(trainer.train_dataset, "column_names", None) or ()):
-                warn("This trainer's images cannot be read, so only answers on text are held and measured.")
+                shown = list(filter(has_images, batches))
+                return _Tuning(trainer, kind, shown, kind.as_text(batches), digest(shown))
+            names = chain(*batches, getattr(trainer.train_dataset, "column_names", None) or ())
+            if any(map(_BEYOND_TEXT.search, names)):
+                warn(
+                    "This trainer's images, video or audio cannot be read, so only text is held and measured."
+                )
         if kind.reads_rows:
             return _Tuning(trainer, kind, [], None)
         given = {name for name, value in self.text.options.items() if value is not None}
@@ -91,12 +103,13 @@ class TrainerStandIns:
                 f"{unfit[0]}= is for a language model, and this is a {kind.name}. Leave it out."
             )
         size = trainer.args.per_device_train_batch_size
-        return _Tuning(trainer, kind, collated(loader.dataset, loader.collate_fn, size), None)
+        identity = digest(collated(loader.dataset, loader.collate_fn, 1))
+        return _Tuning(trainer, kind, collated(loader.dataset, loader.collate_fn, size), None, identity)
 
-    def _kept(self, tuning: _Tuning) -> list[Batch]:
+    def _kept(self, tuning: _Tuning, size: int) -> list[Batch]:
         """Those of `keep=`: texts, or rows like the trainer's."""
         trainer, kind = tuning[:2]
-        entries, size = self.text.options.get("keep"), trainer.args.per_device_train_batch_size
+        entries = self.text.options.get("keep")
         if not entries or kind.reads_rows:
             return []
         if all(isinstance(entry, Mapping) for entry in entries):
@@ -107,19 +120,19 @@ class TrainerStandIns:
         tokenizer = self.text.tokenizer_of(trainer)
         return in_batches(kind.encoded(tokenizer, texts, None, longest_text(kind.config, None)), size)
 
-    def _earlier(self, batches: list[Batch]) -> list[list[Batch]]:
-        own = digest(batches)
-        return [each for name, each in self._taught.items() if name != own]
+    def _earlier(self, tuning: _Tuning) -> dict[str, list[Batch]]:
+        return {name: each for name, each in self._taught.items() if name != tuning.identity}
 
     def _key(self, tuning: _Tuning) -> str:
         keys = [self.text.key(tuning.trainer, tuning.as_text)] if tuning.kind.reads_rows else []
         if not tuning.batches:
             return keys[0]
-        held = [tuning.batches, self._kept(tuning), *self._earlier(tuning.batches)]
-        return digest([keys + sorted(map(digest, held))])
+        return digest(
+            [keys + sorted([tuning.identity, digest(self._kept(tuning, 1)), *self._earlier(tuning)])]
+        )
 
     def _remember(self, tuning: _Tuning) -> None:
         if tuning.kind.reads_rows:
             self.text.remember(tuning.trainer, tuning.as_text)
         if tuning.batches:
-            self._taught[digest(tuning.batches)] = tuning.batches
+            self._taught[tuning.identity] = tuning.batches

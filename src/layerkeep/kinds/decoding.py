@@ -40,12 +40,14 @@ def answered(
     whole = stock_model(model)
     start = _usual_start(whole, inputs) if start is None else start
     given = start.shape[1]
+    # `generate` calls the encoder outside a trainer's autocast.
+    cast = {key: each.to(whole.dtype) for key, each in inputs.items() if _is_real(each)}
     # Whisper's own `generate` would choose the start itself, and leave it out of the result.
     tokens = (
         library("transformers", "hf")
         .GenerationMixin.generate(
             whole,
-            **to_device({**inputs, "decoder_input_ids": start}, whole.device),
+            **to_device({**inputs, **cast, "decoder_input_ids": start}, whole.device),
             **sampling(heat),
             max_length=min(given + length, _room(whole.config)),
             min_length=0,
@@ -90,6 +92,10 @@ def first_token(whole: Any) -> int:
     places = (whole.generation_config, whole.config)
     found = (getattr(each, f"{name}_token_id", None) for name in ("decoder_start", "bos") for each in places)
     return int(next((token for token in found if token is not None), 0))
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _usual_start(whole: Any, inputs: Mapping[str, Any]) -> Tensor:

@@ -14,6 +14,7 @@ from layerkeep.system.errors import warn
 
 _NEAR_SHARE = 1 / 2
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _FOR_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -49,7 +50,7 @@ class Embedding(Kind):
 
 
 class Encoder(Embedding):
-    """A Transformers model without a head. How it is pooled is not known, so both usual ways count."""
+    """A Transformers model without a head. How it is pooled is not known, so the usual ways all count."""
 
     name = "encoder"
     peft_task = "FEATURE_EXTRACTION"
@@ -69,13 +70,14 @@ class Encoder(Embedding):
         return states.flatten(2).mT if states.ndim == 4 else states
 
     def without_padding(self, outputs: Tensor, batch: Mapping[str, Any]) -> Tensor:
-        """The mean over the positions, and the first of them."""
+        """The mean over the positions, and the first and the last of them."""
         mask = batch.get("attention_mask")
         if mask is None or mask.shape != outputs.shape[:2]:
             mask = outputs.new_ones(outputs.shape[:2])
         shares = (mask / mask.sum(1, keepdim=True).clamp(min=1)).to(outputs)
         first = outputs.take_along_dim(mask.int().argmax(1)[:, None, None], 1)
-        return torch.cat([shares[:, None] @ outputs, first], 1)
+        last = outputs.take_along_dim(mask.int().cumsum(1).argmax(1)[:, None, None], 1)
+        return torch.cat([shares[:, None] @ outputs, first, last], 1)
 
     def _takes_text(self, model: nn.Module) -> bool:
         return bool(stock_model(model).main_input_name == "input_ids")
@@ -96,7 +98,20 @@ class SentenceEmbedding(Embedding):
         return is_column(batch)
 
     def completed(self, model: nn.Module, batch: Batch) -> Batch:
-        return dict(stock_model(model).preprocess(list(batch)))
+        """A model that reads queries and documents differently is given each text as both."""
+        whole, texts = stock_model(model), list(batch)
+        prompts = {
+            task: next(filter(None, map(whole.prompts.get, (*names, whole.default_prompt_name))), None)
+            for task, names in _PROMPT_NAMES.items()
+        }
+        has_towers = any(task in getattr(module, "sub_modules", ()) for module in whole for task in prompts)
+        if not (has_towers or any(prompts.values())):
+            return dict(whole.preprocess(texts))
+        return {
+            f"{task}_{key}": value
+            for task, prompt in prompts.items()
+            for key, value in whole.preprocess(texts, prompt=prompt, task=task).items()
+        }
 
     def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
         return {

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Literal, TypeAlias
 
 from torch import Tensor, nn
 
+from layerkeep.adapters.names import is_adapter_part, is_copy
 from layerkeep.adapters.variants import inner_model
 from layerkeep.calling.batches import Batch
 from layerkeep.calling.likelihoods import Categorical
 from layerkeep.calling.objective import TARGET_KEYS, Objective
 from layerkeep.calling.prediction import Prediction, output_tensor
 from layerkeep.kinds.stand_ins import divided, some_of
-from layerkeep.system.errors import LayerkeepError
+from layerkeep.system.errors import LayerkeepError, warn
 from layerkeep.system.wrappers import unwrap
 
 Content: TypeAlias = Literal["text", "image", "audio"] | None
@@ -155,6 +156,7 @@ class Kind:
         """Batches of inputs on which `model`, as it is now, shows what it knows, near the `new` task's."""
         if new is None or self.config is None:
             raise LayerkeepError(NEEDS_OLD_INPUTS)
+        _warn_of_a_new_head(model)
         return divided(self.held(model, some_of(new, samples, seed)), seed, has_near=True)
 
     def held(self, model: nn.Module, batches: Iterable[Batch]) -> list[Batch]:
@@ -188,6 +190,21 @@ class Kind:
     ) -> str | None:
         """All that the model says to a batch of one sample. None where `shown_answer` is all."""
         return None
+
+
+def _warn_of_a_new_head(model: nn.Module) -> None:
+    """Transformers marks the weights that it has loaded. A pooler is often missing, and unused."""
+    is_loaded = {
+        name: getattr(value, "_is_hf_initialized", False)
+        for name, value in stock_model(model).named_parameters()
+        if not (is_adapter_part(name) or is_copy(name) or "pooler" in name)
+    }
+    new = [name for name, is_old in is_loaded.items() if not is_old]
+    if 0 < len(new) < len(is_loaded) / 2:
+        warn(
+            f"{new[0]} was not in the model's checkpoint. If it is a new head, holding its outputs only slows "
+            "its learning. Train it without protection, and protect the tunings that follow."
+        )
 
 
 def class_name(number: int, classes: Sequence[str] | None) -> str:
