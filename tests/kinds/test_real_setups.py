@@ -70,7 +70,7 @@ def test_whisper_in_bfloat16_is_protected_under_an_adapter(tmp_path):
 
 def test_a_head_that_the_checkpoint_lacked_is_named(tmp_path):
     made(CASES["classifier"])[0].save_pretrained(tmp_path)
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path)
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path, num_labels=2)
     batches = [collate(made(CASES["extractive"])[1])]
     with pytest.warns(lk.LayerkeepWarning, match="qa_outputs"):
         lk.Keeper(model).consolidate(near=batches)

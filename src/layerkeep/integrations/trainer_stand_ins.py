@@ -62,11 +62,8 @@ class TrainerStandIns:
         model: Any = trainer.model
         tokenizer, seed = self.text.tokenizer_of(trainer), trainer.args.seed
         samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(tuning)
-        kept = [
-            batch
-            for each in earlier.values()
-            for batch in some_of(each, max(1, samples // 2 // len(earlier)), seed)
-        ]
+        count = max(1, samples // 2 // max(1, len(earlier)))
+        kept = [batch for each in earlier.values() for batch in some_of(each, count, seed)]
         if isinstance(kind, VisionLanguage):
             text = self.text.written(trainer, as_text)
             images = kind.on_images(model, tokenizer, samples, seed, batches)
@@ -92,9 +89,7 @@ class TrainerStandIns:
                 return _Tuning(trainer, kind, shown, kind.as_text(batches), digest(shown))
             names = chain(*batches, getattr(trainer.train_dataset, "column_names", None) or ())
             if any(map(_BEYOND_TEXT.search, names)):
-                warn(
-                    "This trainer's images, video or audio cannot be read, so only text is held and measured."
-                )
+                warn("The images, video or audio cannot be read, so only text is held and measured.")
         if kind.reads_rows:
             return _Tuning(trainer, kind, [], None)
         given = {name for name, value in self.text.options.items() if value is not None}
@@ -127,9 +122,8 @@ class TrainerStandIns:
         keys = [self.text.key(tuning.trainer, tuning.as_text)] if tuning.kind.reads_rows else []
         if not tuning.batches:
             return keys[0]
-        return digest(
-            [keys + sorted([tuning.identity, digest(self._kept(tuning, 1)), *self._earlier(tuning)])]
-        )
+        held = [tuning.identity, digest(self._kept(tuning, 1)), *self._earlier(tuning)]
+        return digest([keys + sorted(held)])
 
     def _remember(self, tuning: _Tuning) -> None:
         if tuning.kind.reads_rows:

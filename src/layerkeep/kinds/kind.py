@@ -202,8 +202,8 @@ def _warn_of_a_new_head(model: nn.Module) -> None:
     new = [name for name, is_old in is_loaded.items() if not is_old]
     if 0 < len(new) < len(is_loaded) / 2:
         warn(
-            f"{new[0]} was not in the model's checkpoint. If it is a new head, holding its outputs only slows "
-            "its learning. Train it without protection, and protect the tunings that follow."
+            f"{new[0]} was not in the model's checkpoint. If it is a new head, holding its outputs only "
+            "slows its learning. Train it without protection, and protect the tunings that follow."
         )
 
 
