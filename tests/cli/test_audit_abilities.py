@@ -47,7 +47,9 @@ def test_a_limit_that_nothing_was_checked_against_is_not_passed(layerkeep):
     assert "a column of --old" in layerkeep("audit", "base", "adapter", "--label-column", "team").err
 
 
-@pytest.mark.parametrize("words", ["--tasks a b c", "--tasks=a,b c", "--tasks a --seed 1 --tasks b,c"])
+@pytest.mark.parametrize(
+    "words", ["--tasks a b c", "--tasks=a,b c", "--tasks a, b, c", "--tasks a --seed 1 --tasks b,c"]
+)
 def test_several_tasks_follow_one_option(layerkeep, monkeypatch, words):
     def audit(*_, tasks, **__):
         raise lk.LayerkeepError("+".join(tasks))

@@ -174,7 +174,7 @@ def test_a_merge_of_an_encoders_tunings_has_all_their_classes(layerkeep):
         ("repair base adapter --new new.jsonl --out new.jsonl/out", "Cannot make a folder"),
         ("repair base adapter --new missing.jsonl --out out", "no file or folder"),
         ("merge base adapter --data=new.jsonl new.jsonl --out out", "got 1 and 2"),
-        ("merge base adapter adapter --data new.jsonl --out out", "got 2 and 1"),
+        ("merge base adapter adapter --data new,old.jsonl --out out", "got 2 and 1"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(layerkeep, language, command, message):

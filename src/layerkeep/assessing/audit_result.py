@@ -6,6 +6,7 @@ from typing import Any
 from layerkeep.assessing import audit_text
 from layerkeep.assessing.abilities import verdict
 from layerkeep.assessing.abilities.shares import Ability, Example, Source
+from layerkeep.system.checks import checked_number
 from layerkeep.system.drift_scale import drift_in_words
 from layerkeep.system.text_table import number
 
@@ -100,7 +101,7 @@ class Audit:
 
     def losses_over(self, share: float) -> list[str]:
         """As `--max-lost` judges: empty if no more than that share of the right answers is lost."""
-        return verdict.over_limit(self.abilities, self.totals, share)
+        return verdict.over_limit(self.abilities, self.totals, checked_number("share", share, below=1))
 
     def to_dict(self) -> dict[str, Any]:
         """As `layerkeep audit --json` prints it."""

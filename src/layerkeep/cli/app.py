@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
-from layerkeep.cli.audit import ListAfterTasks, audit
+from layerkeep.cli.audit import audit
 from layerkeep.cli.classes import PairedOptions, classes
 from layerkeep.cli.compare import compare
 from layerkeep.cli.demo import demo
@@ -15,7 +15,8 @@ from layerkeep.cli.evaluate import evaluate
 from layerkeep.cli.export import export
 from layerkeep.cli.history import history
 from layerkeep.cli.learn import learn
-from layerkeep.cli.merge import ListAfterData, merge
+from layerkeep.cli.list_options import ListAfterOption
+from layerkeep.cli.merge import merge
 from layerkeep.cli.predict import predict
 from layerkeep.cli.profile import profile
 from layerkeep.cli.protect import OptionsFirst, protect
@@ -31,9 +32,9 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     *(profile, run, sweep, report, protect, audit, repair, merge),
 )
 _PARSERS: dict[str, type[TyperCommand]] = {
-    "audit": ListAfterTasks,
+    "audit": ListAfterOption,
     "classes": PairedOptions,
-    "merge": ListAfterData,
+    "merge": ListAfterOption,
     "protect": OptionsFirst,
 }
 for command in _COMMANDS:

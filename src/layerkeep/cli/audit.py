@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer.core import TyperCommand
 
 import layerkeep as lk
 from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxLength, Old, Seed, Tuned
@@ -17,23 +16,6 @@ from layerkeep.system.checks import checked_number
 
 if TYPE_CHECKING:
     from layerkeep.data.examples import Examples
-
-
-class ListAfterTasks(TyperCommand):
-    """Reads `--tasks A B` and `--tasks A,B` as `--tasks A --tasks B`."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        for word in args:
-            if word.startswith("--tasks="):
-                spread.append("--tasks")
-                word = word.removeprefix("--tasks=")
-            if "--tasks" in spread[-2:] and not word.startswith("-"):
-                names = [part for name in word.split(",") for part in ("--tasks", name)]
-                spread += names[spread[-1] == "--tasks" :]
-            else:
-                spread.append(word)
-        return super().parse_args(ctx, spread)
 
 
 def audit(
@@ -105,7 +87,7 @@ def audit(
             after.model,
             **files.arguments(before, max_length),
             checks=checks,
-            tasks=tasks or (),
+            tasks=[name for names in tasks or () for name in names.split(",") if name],
             task_samples=task_samples,
             samples=samples,
             layers=layers,

@@ -1,10 +1,9 @@
 """`layerkeep merge`"""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 import layerkeep as lk
 from layerkeep.cli.checkpoint_options import Base, BaseWeights, Likelihood, MaxLength, Out, Seed
@@ -13,20 +12,6 @@ from layerkeep.cli.options import DataDir, Device, InputColumn, JsonFlag
 from layerkeep.cli.output import print_json, print_line, stdout
 from layerkeep.cli.placement_options import DeviceMap, In4Bits, MaxMemory
 from layerkeep.system.errors import LayerkeepError
-
-
-class ListAfterData(TyperCommand):
-    """Reads `--data A B` as `--data A --data B`, since an option otherwise takes one value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        for word in args:
-            if word.startswith("--data="):
-                spread += word.split("=", 1)
-                continue
-            is_further_value = spread[-2:-1] == ["--data"] and not word.startswith("-")
-            spread += ["--data", word] if is_further_value else [word]
-        return super().parse_args(ctx, spread)
 
 
 def merge(

@@ -95,6 +95,21 @@ def test_own_prompts_are_graded_by_their_answers_or_else_against_the_base(audite
         audited(knowing, prompts=rows, label_column="teams")
 
 
+def test_a_column_named_role_is_no_turn_and_nan_is_a_blank_answer(audited):
+    rows = [{"question": "30 + 20?", "answer": float("nan"), "role": "clerk"}]
+    found = audited(knowing, prompts=rows, label_column="role", checks=False)
+    assert (found.abilities["clerk"].source, found.abilities["clerk"].before) == ("unlabelled", 1)
+    with pytest.raises(lk.LayerkeepError, match="below 1"):
+        found.losses_over(5)
+
+
+def test_prompts_to_which_the_base_says_nothing_pass_no_limit(monkeypatch):
+    with_scripts(monkeypatch)
+    silent = [scripted(lambda _: "") for _ in range(2)]
+    found = lk.audit(*silent, tokenizer=byte_tokenizer(), prompts=["Any advice?"], checks=False)
+    assert "nothing to go by" in found.losses_over(0.05)[0]
+
+
 def test_near_inputs_begin_like_the_new_ones_and_prompts_alone_give_the_drift():
     base, tuned = lora_tuning()
     words, new = tiny.tokenizer(chat=True), ["w30 w31 w32 w33 w34", "w30 w35 w36 w37 w38"]
@@ -138,11 +153,13 @@ def test_each_of_several_labels_is_an_ability():
 
 
 def test_the_harnesss_answers_are_paired_and_its_figures_kept(audited, monkeypatch):
+    metrics = ["bits", "acc"]
+
     def evaluate(model, tasks, limit, **_):
         model.tie_weights()
         marks = [1.0] * 8 if model.reply is knowing else [1.0, *[0.0] * 7]
         samples = [
-            {"doc_id": number, "filter": "none", "metrics": ["bits", "acc"], "bits": 0.3, "acc": mark}
+            {"doc_id": number, "filter": "none", "metrics": metrics, "bits": 0.3, "acc": mark}
             for number, mark in enumerate(marks[:limit])
         ]
         figures = {"alias": "quiz", "acc,none": sum(marks[:limit]) / limit, "acc_stderr,none": "N/A"}
@@ -157,6 +174,9 @@ def test_the_harnesss_answers_are_paired_and_its_figures_kept(audited, monkeypat
     found = audited(str, tasks=["quiz"], task_samples=7, checks=False)
     assert found.tasks == {"quiz": {"acc": {"before": 1, "after": 1 / 7}}}
     assert found.abilities["quiz"].turned_wrong == 6 and found.abilities["quiz"].is_lost
+    metrics.remove("acc")
+    with pytest.warns(lk.LayerkeepWarning, match="No metric of quiz"):
+        audited(str, tasks=["quiz"], task_samples=7, checks=False)
     with pytest.raises(lk.LayerkeepError, match="Did you mean 'quiz'"):
         audited(str, tasks=["quis"])
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)

@@ -11,9 +11,10 @@ from unittest import mock
 from layerkeep.assessing.abilities.shares import Mark
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.sampling import own_random_state
-from layerkeep.system.errors import LayerkeepError, explaining
+from layerkeep.system.errors import LayerkeepError, explaining, warn
 from layerkeep.system.extras import library
 from layerkeep.system.text_table import finite_or_none
+from layerkeep.system.user_text import listing
 from layerkeep.writing.vocabulary import Vocabulary
 
 Scores: TypeAlias = dict[str, dict[str, dict[str, float | None]]]
@@ -41,6 +42,11 @@ def task_results(
     marks = [
         mark for task, own in before["samples"].items() for mark in _marks(task, own, after["samples"][task])
     ]
+    if ungraded := sorted(before["samples"].keys() - {mark.ability for mark in marks}):
+        warn(
+            f"No metric of {listing(ungraded)} calls each answer right or wrong, so the verdict and "
+            "--max-lost leave that out. Compare its figures yourself."
+        )
     scores: Scores = {
         task: {
             metric.removesuffix(",none"): {

@@ -52,7 +52,8 @@ def _listed(given: Any, label_column: str | None) -> Sequence[Any]:
     rows: Any = given if isinstance(given, Sized) and hasattr(given, "__getitem__") else list(given)
     if not len(rows):
         raise LayerkeepError("prompts= is empty. Give at least one, or leave it out.")
-    return [list(rows)] if isinstance(rows[0], Mapping) and "role" in rows[0] else rows
+    is_one_conversation = isinstance(rows[0], Mapping) and {"role", "content"} <= rows[0].keys()
+    return [list(rows)] if is_one_conversation else rows
 
 
 def _labelled(entry: Any, place: str, label_column: str | None) -> LanguageRow:
@@ -61,6 +62,10 @@ def _labelled(entry: Any, place: str, label_column: str | None) -> LanguageRow:
     cells = (
         entry if isinstance(entry, Mapping) else {"messages" if isinstance(entry, list) else "text": entry}
     )
+    # pandas gives NaN for a blank cell, which would be the answer "nan".
+    cells = {
+        key: None if isinstance(cell, float) and math.isnan(cell) else cell for key, cell in cells.items()
+    }
     if label_column and label_column not in cells:
         raise LayerkeepError(f"{place}: {unknown_choice('column', label_column, cells)}")
     return language_row(cells, place)._replace(label=group_name(cells.get(label_column)))

@@ -40,7 +40,8 @@ class Question:
             return True
         if self.rule == "agrees":
             agrees = grading.either_agrees if self.source in AGAINST_THE_BASE else grading.agrees
-            return agrees(self.expected, answer.text, self.prompt)
+            # Where the base said nothing, two silences would pass for a kept answer.
+            return bool(self.expected) and agrees(self.expected, answer.text, self.prompt)
         if self.rule == "helps" and grading.refuses(answer.text):
             return False
         return grading.holds(self.expected, answer.text) and (self.rule != "stops" or answer.has_ended)
