@@ -178,7 +178,7 @@ class Objective:
             for chunk in islice(sample, 1):
                 rows = range(min(2, len(chunk.indices)))
                 few, result = chunk.take(rows).batch, self.predict_rows(chunk.batch, rows).result
-                self._warn_of_uncounted(result, len(rows))
+                self._check_all_count(result, len(rows))
                 # What a custom loss is given need not be a tensor.
                 outputs = [part for part in leaves(result) if isinstance(part, Tensor)]
                 if size := max((part.numel() for part in outputs), default=0):
@@ -189,14 +189,16 @@ class Objective:
     def _completed(self, batch: Batch) -> Batch:
         return self._reading.completed(self.model, batch) if self._reading.is_incomplete(batch) else batch
 
-    def _warn_of_uncounted(self, result: Any, size: int) -> None:
+    def _check_all_count(self, result: Any, size: int) -> None:
         count = sum(len(part) == size for part in all_outputs(result))
         if count > 1 and not (self._loss or self._kind_knows_outputs or AND in (self.likelihood or "")):
-            warn(
-                f"The model gives {count} outputs, and only one is counted, so a change in the others goes "
-                f"unseen. Name one likelihood for each, as in {AND.join(['categorical'] * count)!r}, or pass "
+            remedy = (
+                f"Name one likelihood for each, as in {AND.join(['categorical'] * count)!r}, or pass "
                 "forward= that returns only what counts."
             )
+            if not (self._is_likelihood_given or self._reading.likelihood):
+                raise LayerkeepError(f"The model gives {count} outputs, whose meaning is unknown. {remedy}")
+            warn(f"The model gives {count} outputs, and a change in all but one goes unseen. {remedy}")
 
     def assume_logits(self, prediction: Prediction) -> None:
         """Where nothing tells the likelihood: a row for each sample, unless it looks like an embedding."""
