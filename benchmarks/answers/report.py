@@ -75,15 +75,21 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
     return [*cells, *shown, "no harm to prevent"][: len(cells) + 2]
 
 
+def _with_the_defaults_seeds(found: dict[tuple[str, str], Runs], job: str, method: str) -> Runs:
+    runs = found[job, method]
+    return runs if method == "base" else {seed: runs[seed] for seed in found[job, "default"]}
+
+
 def draw(found: dict[tuple[str, str], Runs], base: np.ndarray, path: Path) -> None:
     jobs = [job for job in TITLES if (job, "default") in found]
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.4), sharey=True, layout="constrained")
     for axis, title in zip(axes, ("The new task, on unseen inputs", "The old questions"), strict=True):
         for place, (method, (label, colour)) in enumerate(BARS.items()):
+            runs = {job: _with_the_defaults_seeds(found, job, method) for job in jobs}
             if axis is axes[0]:
-                right = [marks(found[job, method], [job]) for job in jobs]
+                right = [marks(runs[job], [job]) for job in jobs]
             else:
-                right = [base if method == "base" else marks(found[job, method], OLD) for job in jobs]
+                right = [base if method == "base" else marks(runs[job], OLD) for job in jobs]
             heights = [100 * each.mean() for each in right]
             bars = axis.bar(
                 np.arange(len(jobs)) + 0.27 * (place - 1), heights, 0.25, label=label, color=colour
