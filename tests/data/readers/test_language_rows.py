@@ -35,6 +35,8 @@ def first_row(path, content, chat=True, max_length=20):
         ("a.csv", "id,text\n1,\n2,w5 w6\n", [], [5, 6, 0]),
         ("a.csv", "id,prompt,completion\n1,,\n2,w5 ,w6\n", [5], [6, 0]),
         ("a.csv", "question,answer\nw5 ,w6\n", [5], [6, 0]),
+        ("a.csv", "instruction,response\nw5 ,w6\n", [5], [6, 0]),
+        ("a.csv", "prompt,output\nw5 ,w6\n", [5], [6, 0]),
         ("a.txt", "\nw5 w6\n", [], [5, 6, 0]),
     ],
 )

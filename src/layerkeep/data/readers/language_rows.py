@@ -32,6 +32,10 @@ _SHAPES = (
     ("question", "answer"),
     ("prompt", "answer"),
     ("prompt", "response"),
+    ("prompt", "output"),
+    ("question", "response"),
+    ("instruction", "input", "response"),
+    ("instruction", "response"),
 )
 _PROMPTS_ALONE = (("prompt",), ("instruction", "input"), ("instruction",), ("input",), ("question",))
 _CONVERSATIONS = ("messages", "conversations")
