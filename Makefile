@@ -12,8 +12,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/python -m layerkeep demo
 
+# With glibc, the variables keep freed memory, which the tests would otherwise fault in again and again.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	MALLOC_MMAP_THRESHOLD_=1000000000 MALLOC_TRIM_THRESHOLD_=1000000000 \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python tests/on_accelerator.py

@@ -13,6 +13,12 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="Run every case in tests/devices there, such as on cuda or cpu.")
+    parser.addoption("--slow", action="store_true", help="Also run the tests that are marked as slow.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("runs only with --slow")
 
 
 def pytest_collection_finish():

@@ -163,7 +163,12 @@ def test_the_oldest_versions_are_those_of_the_package():
 
 def started(program, **options):
     command = [*PROTECT, "--", sys.executable, "-c", program]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **options)
+    # Tests that run in the background ignore SIGINT, and would pass that on.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **options)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert process.stdout.readline() == b"ready\n"
     return process
 

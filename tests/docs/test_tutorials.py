@@ -13,7 +13,11 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each.stem == "language-model")) for each in TUTORIALS],
+    ids=lambda path: path.stem,
+)
 def test_a_tutorial_shows_its_real_output(path):
     outputs = run_page(path.read_text(encoding="utf-8"))
     assert any(output.shown for output in outputs)

@@ -75,8 +75,11 @@ class TwoHeads(nn.Module):
 
 def test_several_outputs_are_all_counted_or_else_named():
     (base, tuned), inputs = pair(TwoHeads), torch.randn(16, 8)
-    with pytest.warns(lk.LayerkeepWarning, match="2 outputs, and only one"):
-        lk.audit(base, tuned, [inputs])
+    for call in (lambda: lk.audit(base, tuned, [inputs]), lambda: lk.Keeper(base).consolidate([inputs])):
+        with pytest.raises(lk.LayerkeepError, match="one likelihood for each"):
+            call()
+    with pytest.warns(lk.LayerkeepWarning, match="goes unseen"):
+        lk.audit(base, tuned, [inputs], likelihood="categorical")
     (topic, price), (new_topic, new_price) = base(inputs), tuned(inputs)
     expected = (kl(topic, new_topic) + (price - new_price) ** 2 / 2).mean().item()
     both = "categorical+gaussian"
@@ -96,9 +99,9 @@ def of_extractive(old, new):
 
 
 def of_encoder(old, new):
-    poolings = (lambda states: states.mean(1), lambda states: states[:, 0])
+    poolings = (lambda states: states.mean(1), lambda states: states[:, 0], lambda states: states[:, -1])
     states = old.last_hidden_state, new.last_hidden_state
-    return sum(1 - F.cosine_similarity(*map(pooled, states)) for pooled in poolings) / 2
+    return sum(1 - F.cosine_similarity(*map(pooled, states)) for pooled in poolings) / 3
 
 
 @pytest.mark.parametrize(

@@ -95,19 +95,3 @@ def test_a_head_in_forward_reads_the_labels_that_the_model_has_no_use_for():
         forward=lambda model, batch: model.get_image_features(batch["pixel_values"]).pooler_output @ head,
     )
     assert keeper.forecast().likelihood == "categorical"
-
-
-class TwoHeads(torch.nn.Linear):
-    def forward(self, inputs):
-        return super().forward(inputs).chunk(2, 1)
-
-
-def test_a_second_output_is_never_passed_over_in_silence():
-    base, batches = TwoHeads(4, 6), [(torch.randn(16, 4), torch.arange(16) % 3)]
-    wreck(tuned := copy.deepcopy(base), "weight", slice(3, None))
-    for call in (lambda: lk.audit(base, tuned, batches), lambda: lk.Keeper(base).consolidate(batches)):
-        with pytest.raises(lk.LayerkeepError, match="one likelihood for each"):
-            call()
-    with pytest.warns(lk.LayerkeepWarning, match="goes unseen"):
-        lk.audit(base, tuned, batches, likelihood="categorical")
-    assert lk.audit(base, tuned, [batches[0][0]], likelihood="categorical+categorical").drift > 0.1

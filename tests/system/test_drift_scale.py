@@ -12,7 +12,7 @@ from layerkeep.system.drift_scale import drift_in_words
         (-1e-9, "is 0 nats a token .*8-bit"),
         (0.0014, "8-bit"),
         (0.031, "about what the usual 4-bit"),
-        (0.1, "and usual for a protected"),
+        (0.1, "that is usual for a protected"),
         (0.5, "may be lost"),
         (123.4, "is 120 nats .*lost many"),
         (math.nan, "broken"),

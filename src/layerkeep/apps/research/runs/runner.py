@@ -1,6 +1,7 @@
 """From a recipe to its results, in one process or in all those that torchrun started."""
 
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -97,3 +98,4 @@ def launched_group(device: str) -> Iterator[str]:
         yield str(own)
     finally:
         dist.destroy_process_group()
+        gc.collect()  # a group that a cycle keeps until Python exits may abort the process there
