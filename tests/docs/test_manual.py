@@ -30,6 +30,7 @@ def test_pages_that_are_named_outside_the_manual_exist():
     assert missing == []
 
 
+@pytest.mark.slow
 def test_the_tables_on_the_paper_are_those_that_its_records_give():
     page = (ROOT / "docs/results/paper.md").read_text(encoding="utf-8")
     script = "import sys, report; sys.stdout.write(report.filled(sys.stdin.read()))"

@@ -6,6 +6,7 @@ import pytest
 from docs.pages import agree, run_page, with_real_output
 
 TUTORIALS = sorted((Path(__file__).parents[2] / "docs/tutorials").glob("*.md"))
+SLOW = ("language-model", "research")
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +16,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(each, marks=[pytest.mark.slow] * (each.stem == "language-model")) for each in TUTORIALS],
+    [pytest.param(each, marks=[pytest.mark.slow] * (each.stem in SLOW)) for each in TUTORIALS],
     ids=lambda path: path.stem,
 )
 def test_a_tutorial_shows_its_real_output(path):

@@ -217,6 +217,7 @@ def test_digits_hold_out_a_quarter_of_each_class():
 
 
 @pytest.mark.parametrize(("name", "images"), [("mnist", 60_000), ("cifar100", 50_000)])
+@pytest.mark.slow
 def test_the_real_data_has_its_published_size_and_statistics(shared_data, name, images):
     dataset = load_dataset(name, shared_data)
     assert (len(dataset.train.labels), len(dataset.test.labels)) == (images, 10_000)

@@ -54,6 +54,7 @@ def after_the_first_run(act):
     return ended, acted
 
 
+@pytest.mark.slow
 def test_local_processes_give_the_same_results_with_one_killed(plan, expected, tmp_path):
     others = set(multiprocessing.active_children())
     ended, killed = after_the_first_run(
@@ -73,6 +74,7 @@ def test_a_job_that_always_kills_its_process_fails_alone(plan, monkeypatch):
     assert record.status == "failed" and "lower --jobs" in record.message
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_same_results_with_a_worker_killed_and_no_shared_disk(
     plan, expected, tmp_path, monkeypatch
 ):
