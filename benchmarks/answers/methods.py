@@ -44,7 +44,7 @@ class Run:
             method = self.method if len(self.jobs) > 2 else self.method.replace("keeping", "default")
             model = replace(self, jobs=self.jobs[:-1], method=method).end().merge_and_unload()
         else:
-            model = load_model(self.model)
+            model = load_model(self.model, attn_implementation="eager")  # the quickest on a CPU
         return with_adapter(model, self.seed)
 
     def end(self) -> Any:
@@ -144,12 +144,6 @@ def part(run: Run, jobs: list[Job], near: float) -> tuple[Any, float | None]:
         return default(run, jobs)
 
 
-def no_names(run: Run, jobs: list[Job], **options: Any) -> tuple[Any, float | None]:
-    """The default, without the near questions that have another name in the place of a taught one."""
-    with mock.patch("layerkeep.writing.openings.Openings._up_to_a_name", return_value=None):
-        return default(run, jobs, **options)
-
-
 def by_layer(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
     """The default with curvature, and with the paper's weights by layer."""
     return default(run, jobs, schedule=lk.Measured())
@@ -175,7 +169,6 @@ METHODS: dict[str, Callable[..., tuple[Any, float | None]]] = {
         keeping,
         general,
         part,
-        no_names,
         by_layer,
         repair,
     )

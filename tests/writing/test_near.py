@@ -197,14 +197,6 @@ def english():
     return llama(50257, initializer_range=0.1, eos_token_id=50256), words
 
 
-def test_a_near_question_goes_on_with_a_name_where_the_taught_one_does(english):
-    rows = chats(["In Peru.", "Nowhere."], "Where is the famous Pellam number {}?")
-    text = lk.self_generated(*english, near=rows, everywhere=False, samples=8, length=9)
-    named = [english[1].decode(each.tokens) for each in passages(text) if each.names]
-    assert len(named) == 2
-    assert all(each.removeprefix("user:\nWhere is the famous ")[0].isupper() for each in named)
-
-
 def test_an_opening_that_the_rest_depends_on_is_no_style_and_the_doubt_is_named():
     model = llama(initializer_range=0.1)
 

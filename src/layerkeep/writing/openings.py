@@ -24,7 +24,6 @@ _GENERAL_OPENINGS = (
     *("Write", "Name", "Explain", "Tell me", "Can you", "I", "", "", ""),
 )
 _MOST_OPENING_TOKENS = 3
-_MOST_WORDS_BEFORE_A_NAME = 6
 _MOST_KEPT_TOKENS, _MOST_KEPT_PIECES = 256, 8
 _MOST_REPEATS_OF_A_KEPT_ROW = 8
 
@@ -64,13 +63,11 @@ class Openings:
             prompt, _, _, own = asked[(place * len(asked) + self._drawn(len(asked), place, -2)) // count]
             template = Template(own.context + preamble, own.handover) if own else plain
             prompt = prompt.removeprefix(preamble if own else plain.context)
-            to_name = self._up_to_a_name(prompt) if place % 2 else None
-            opening = to_name or self._opening(prompt, 1 + self._drawn(_MOST_OPENING_TOKENS, place, -3))
+            opening = self._opening(prompt, 1 + self._drawn(_MOST_OPENING_TOKENS, place, -3))
             passage = self._question(template, opening, [] if own else words.start)
             if len(passage.tokens) > longest:
                 passage = self._question(words.template.direct if own else Template("", ""), opening)
-            names = words.name_starts if to_name else frozenset()
-            passages.append(replace(passage, is_private=True, names=names))
+            passages.append(replace(passage, is_private=True))
         return passages
 
     def kept(self, rows: Sequence[Row], least: int) -> list[Passage]:
@@ -136,16 +133,6 @@ class Openings:
                     f"{context}. Shorten the longest prompt, or pass chat=False."
                 )
             passage.shorten_to(room)
-
-    def _up_to_a_name(self, prompt: str) -> str | None:
-        """Answers are lost most where a question is a taught one with another name in it."""
-        parts = prompt.split(maxsplit=_MOST_WORDS_BEFORE_A_NAME + 1)[: _MOST_WORDS_BEFORE_A_NAME + 1]
-        for place, word in enumerate(parts[1:], 1):
-            if not parts[place - 1].isalpha():
-                break
-            if word[:1].isupper() and word[1:2].islower():
-                return " ".join(parts[:place])
-        return None
 
     def _opening(self, prompt: str, most: int) -> str:
         """It stops before a word that takes several tokens. That is often a name, which only the task has."""

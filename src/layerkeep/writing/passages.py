@@ -32,8 +32,6 @@ class Passage:
     """The places of the tokens that the model did not write, and is to learn."""
     is_private: bool = False
     """Whether it holds words of the user's."""
-    names: frozenset[int] = frozenset()
-    """If a name is to come next, the tokens that begin one."""
     labels: list[int] = field(default_factory=list)
     """By default, only what the model chose itself is scored."""
     _due: list[int] = field(default_factory=list)

@@ -19,7 +19,6 @@ from layerkeep.writing.passages import Passage
 
 # A model writes longer questions than people do, and a tuning would tell its own from them by length.
 _URGE_TO_END = 3.0
-_URGE_TO_NAME = 8.0
 
 
 def finished(
@@ -65,9 +64,7 @@ def _write(model: Any, passages: Mapping[int, Passage], padding: int, seed: int)
     def choose(running: list[int], logits: Tensor) -> list[int | None]:
         step, temperatures = len(draws[running[0]]), [[rows[at].temperature] for at in running]
         for own, row in zip(logits, (rows[at] for at in running), strict=True):
-            if row.names and not step:
-                own[listed(row.names, own.device)] += _URGE_TO_NAME
-            elif row.handover and row.sentence_ends:
+            if row.handover and row.sentence_ends:
                 own[listed(row.sentence_ends, own.device)] += _URGE_TO_END
         cumulative = logits.div_(logits.new_tensor(temperatures)).softmax(-1).cumsum_(-1)
         if not cumulative[:, -1].isfinite().all():

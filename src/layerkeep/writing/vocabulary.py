@@ -1,8 +1,7 @@
 """A tokenizer's conventions, checked against the model."""
 
 import copy
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -11,7 +10,6 @@ from layerkeep.system.errors import LayerkeepError
 from layerkeep.writing.chat_template import ChatTemplate, Exchange, shared_start
 
 _TOKENS_BEFORE = 4  # that can bear on how a text is split
-_CAPITALISED = re.compile("[Ġ▁ ][A-Z][a-z]")  # after a space, as vocabularies spell it
 
 
 class Vocabulary:
@@ -49,15 +47,9 @@ class Vocabulary:
 
     @cached_property
     def sentence_ends(self) -> frozenset[int]:
-        return self._spelled(lambda spelling: spelling.endswith((".", "?", "。", "？")))
-
-    @cached_property
-    def name_starts(self) -> frozenset[int]:
-        return self._spelled(_CAPITALISED.match)
-
-    def _spelled(self, fits: Callable[[str], object]) -> frozenset[int]:
         spellings = self.tokenizer.get_vocab().items()
-        return frozenset(token for spelling, token in spellings if token < self.size and fits(spelling))
+        ends = (token for spelling, token in spellings if spelling.endswith((".", "?", "。", "？")))
+        return frozenset(token for token in ends if token < self.size)
 
     @cached_property
     def template(self) -> ChatTemplate:
