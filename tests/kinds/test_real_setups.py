@@ -68,14 +68,62 @@ def test_whisper_in_bfloat16_is_protected_under_an_adapter(tmp_path):
     assert "drift" in trainer.state.log_history[-1]
 
 
-def test_a_head_that_the_checkpoint_lacked_is_named(tmp_path):
-    made(CASES["classifier"])[0].save_pretrained(tmp_path)
-    model = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path, num_labels=2)
-    batches = [collate(made(CASES["extractive"])[1])]
-    with pytest.warns(lk.LayerkeepWarning, match="qa_outputs"):
+def with_a_new_head(folder):
+    made(CASES["classifier"])[0].save_pretrained(folder)
+    return transformers.AutoModelForQuestionAnswering.from_pretrained(folder, num_labels=2)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_new_head_is_left_free_and_held_once_it_is_trained(tmp_path, has_adapter):
+    model, rows = with_a_new_head(tmp_path), made(case := CASES["extractive"])[1]
+    if has_adapter:
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(task_type="QUESTION_ANS", target_modules=["query"])
+        )
+    head = "qa_outputs.modules_to_save.default.weight" if has_adapter else "qa_outputs.weight"
+
+    train(tmp_path, case, model, rows, first := KeeperCallback())
+    drift = first.keeper.forecast()
+    assert drift.likelihood == "cosine" and drift.total > 0
+    wreck(model, head)
+    assert first.keeper.forecast().total == drift.total
+
+    train(tmp_path, case, model, rows, second := KeeperCallback())
+    drift = second.keeper.forecast().total
+    wreck(model, head, 1)
+    assert second.keeper.forecast().total > drift + 0.1
+
+
+def test_the_body_under_a_new_head_is_held_in_any_loop_and_after_a_resume(tmp_path):
+    rows = made(case := CASES["extractive"])[1]
+    keeper = lk.Keeper(with_a_new_head(tmp_path))
+    keeper.consolidate(near=[collate(rows)])
+    assert keeper.forecast().likelihood == "cosine"
+
+    torch.manual_seed(0)
+    model, resumed, saving = (
+        with_a_new_head(tmp_path),
+        with_a_new_head(tmp_path),
+        {"save_strategy": "steps", "save_steps": 2},
+    )
+    train(tmp_path, case, model, rows, KeeperCallback(), **saving)
+    train(tmp_path, case, resumed, rows, KeeperCallback(), "checkpoint-2", **saving)
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_new_head_without_a_bias_is_named_with_the_remedy(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path, num_labels=1, pad_token_id=0
+    )
+    batches = [{"input_ids": torch.randint(1, 30, (6, 5))}]
+    with pytest.warns(lk.LayerkeepWarning, match='score.weight .* likelihood="cosine"'):
         lk.Keeper(model).consolidate(near=batches)
-    model.save_pretrained(tmp_path)
-    lk.Keeper(type(model).from_pretrained(tmp_path)).consolidate(near=batches)
+    (keeper := lk.Keeper(model)).consolidate(near=batches, likelihood="cosine")
+    wreck(model, "score.weight")
+    assert keeper.forecast().total < 1e-5
+    wreck(model, "model.layers.0.mlp.down_proj.weight")
+    assert keeper.forecast().total > 0.01
 
 
 def test_a_run_resumes_with_its_probes_at_another_batch_size(tmp_path):

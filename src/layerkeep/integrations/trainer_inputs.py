@@ -1,6 +1,7 @@
 """A trainer's rows, as the batches that its model is given."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -17,26 +18,42 @@ from layerkeep.system.errors import explaining
 
 _MOST_ROWS = 512
 _LONGEST_SHARE = 1 / 8
+_REMEDY = "Give the callback data=, with inputs of the kind that the model is to keep."
 
 
-def collated(rows: Any, collate: Any, size: int) -> list[Batch]:
-    """Batches of at most `size`, from as many of `rows` as a state has room for. The same at every call."""
-    remedy = "Give the callback data=, with inputs of the kind that the model is to keep."
-    with own_random_state(seed=0), explaining((Exception,), "The data's collator fails", remedy):
-        read: list[tuple[Any, Batch]] = []
+class Collated:
+    """As many of the rows as a state has room for. The same rows give the same batches."""
+
+    def __init__(self, rows: Any, collate: Any) -> None:
+        self._collate, self._rows = collate, []
+        self.alone: list[Batch] = []
+        """A batch for each row."""
         total = 0
-        for row in islice(_in_drawn_order(rows, remedy), _MOST_ROWS):
-            read.append((row, _checked(collate([row]), remedy)))
-            total += size_in_bytes(read[-1][1])
-            if total > MOST_BYTES and len(read) >= FEWEST_SAMPLES:
-                break
+        with _collating():
+            for row in islice(_in_drawn_order(rows), _MOST_ROWS):
+                self._rows.append(row)
+                self.alone.append(_checked(collate([row])))
+                total += size_in_bytes(self.alone[-1])
+                if total > MOST_BYTES and len(self.alone) >= FEWEST_SAMPLES:
+                    break
+
+    def in_batches(self, size: int) -> list[Batch]:
         if size == 1:
-            return [batch for _, batch in read]
+            return self.alone
         # Probes of one shape share a pass, so rows are padded together. The longest would pad the others.
-        ordered = [row for row, _ in sorted(read, key=lambda pair: size_in_bytes(pair[1]))]
+        ordered = [self._rows[at] for at in np.argsort(list(map(size_in_bytes, self.alone)), kind="stable")]
         cut = len(ordered) - int(_LONGEST_SHARE * len(ordered))
-        groups = [collate(group) for part in (ordered[:cut], ordered[cut:]) for group in _by_data_set(part)]
-        return [part for group in map(EntryMarker(), groups) for part in in_batches(group, size)]
+        with _collating():
+            groups = [
+                self._collate(own) for part in (ordered[:cut], ordered[cut:]) for own in _by_data_set(part)
+            ]
+            return [part for group in map(EntryMarker(), groups) for part in in_batches(group, size)]
+
+
+@contextmanager
+def _collating() -> Iterator[None]:
+    with own_random_state(seed=0), explaining((Exception,), "The data's collator fails", _REMEDY):
+        yield
 
 
 def _by_data_set(rows: list[Any]) -> Iterable[list[Any]]:
@@ -48,17 +65,17 @@ def _by_data_set(rows: list[Any]) -> Iterable[list[Any]]:
     return found.values()
 
 
-def _in_drawn_order(rows: Iterable[Any], remedy: str) -> Iterator[Any]:
+def _in_drawn_order(rows: Iterable[Any]) -> Iterator[Any]:
     if isinstance(rows, Sized) and hasattr(rows, "__getitem__") and not isinstance(rows, IterableDataset):
         return (rows[place] for place in np.argsort(noise.uniform(0, np.arange(len(rows)))).tolist())
     if iter(rows) is iter(rows):
         raise LayerkeepError(
-            f"The trainer's data can be read only once, so training would lose rows. {remedy}"
+            f"The trainer's data can be read only once, so training would lose rows. {_REMEDY}"
         )
     return iter(rows)
 
 
-def _checked(batch: Any, remedy: str) -> Batch:
+def _checked(batch: Any) -> Batch:
     if not isinstance(batch, Mapping) or not size_in_bytes(batch):
-        raise LayerkeepError(f"The trainer's collator gives no tensors for the model. {remedy}")
+        raise LayerkeepError(f"The trainer's collator gives no tensors for the model. {_REMEDY}")
     return dict(batch)

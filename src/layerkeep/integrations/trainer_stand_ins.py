@@ -12,9 +12,10 @@ from transformers import Trainer
 from layerkeep import LayerkeepError
 from layerkeep.calling.batches import Batch, in_batches
 from layerkeep.integrations.running_trainer import training_loader
-from layerkeep.integrations.trainer_inputs import collated
+from layerkeep.integrations.trainer_inputs import Collated
 from layerkeep.integrations.trainer_text import TrainerText, sample_count, say
-from layerkeep.kinds import kind_of
+from layerkeep.kinds import kind_of, likelihood_for_stand_ins
+from layerkeep.kinds.body import Body
 from layerkeep.kinds.kind import Kind, longest_text
 from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, some_of
 from layerkeep.kinds.vision_language import VisionLanguage, WithImages, has_images
@@ -39,9 +40,13 @@ class _Tuning(NamedTuple):
 @dataclass
 class TrainerStandIns:
     text: TrainerText
-    likelihood: str | None
+    given_likelihood: str | None
     _taught: dict[str, list[Batch]] = field(default_factory=dict)
     """By its identity, each tuning's batches. They stay in memory only."""
+
+    def likelihood(self, trainer: Trainer) -> str | None:
+        """That under which they are to be held, unless the model's kind decides."""
+        return self.given_likelihood or likelihood_for_stand_ins(trainer.model)  # type: ignore[arg-type]
 
     def key(self, trainer: Trainer) -> str:
         """It takes all the inputs that the probes hold, also those of earlier tunings, to know it."""
@@ -69,6 +74,8 @@ class TrainerStandIns:
             images = kind.on_images(model, tokenizer, samples, seed, batches)
             made: StandIns = WithImages.of(text, replace(images, written=[*images.written, *kept]))
         else:
+            if isinstance(kind, Body) and not self.given_likelihood:
+                say(trainer.args, "The model's head is new, so it is left free.")
             say(trainer.args, f"The outputs of the {kind.name} will be held on stand-ins for its old data.")
             made = as_stand_ins(kind.stand_in(model, tokenizer, samples, seed, batches), seed)
             kept += self._kept(tuning, trainer.args.per_device_train_batch_size)
@@ -78,12 +85,12 @@ class TrainerStandIns:
         return replace(made, key=Ranks.current().gather(self._key(tuning))[0])
 
     def _read(self, trainer: Trainer) -> _Tuning:
-        kind = kind_of(trainer.model, self.likelihood)  # type: ignore[arg-type]
+        kind = kind_of(trainer.model, self.likelihood(trainer))  # type: ignore[arg-type]
         loader = training_loader(trainer)
         if isinstance(kind, VisionLanguage):
             batches: list[Batch] = []
             with suppress(LayerkeepError):  # as for preferences and rewards, whose text is read otherwise
-                batches = collated(loader.dataset, loader.collate_fn, 1)
+                batches = Collated(loader.dataset, loader.collate_fn).alone
             if any(map(has_images, batches)) and all("input_ids" in batch for batch in batches):
                 shown = list(filter(has_images, batches))
                 return _Tuning(trainer, kind, shown, kind.as_text(batches), digest(shown))
@@ -97,9 +104,8 @@ class TrainerStandIns:
             raise LayerkeepError(
                 f"{unfit[0]}= is for a language model, and this is a {kind.name}. Leave it out."
             )
-        size = trainer.args.per_device_train_batch_size
-        identity = digest(collated(loader.dataset, loader.collate_fn, 1))
-        return _Tuning(trainer, kind, collated(loader.dataset, loader.collate_fn, size), None, identity)
+        rows, size = Collated(loader.dataset, loader.collate_fn), trainer.args.per_device_train_batch_size
+        return _Tuning(trainer, kind, rows.in_batches(size), None, digest(rows.alone))
 
     def _kept(self, tuning: _Tuning, size: int) -> list[Batch]:
         """Those of `keep=`: texts, or rows like the trainer's."""
@@ -108,7 +114,7 @@ class TrainerStandIns:
         if not entries or kind.reads_rows:
             return []
         if all(isinstance(entry, Mapping) for entry in entries):
-            return collated(entries, training_loader(trainer).collate_fn, size)
+            return Collated(entries, training_loader(trainer).collate_fn).in_batches(size)
         texts = [getattr(entry, "prompt", None) or getattr(entry, "completion", entry) for entry in entries]
         if kind.content not in ("text", None) or not all(isinstance(text, str) for text in texts):
             raise LayerkeepError(f"For this {kind.name}, keep= takes rows like the trainer's. Give those.")

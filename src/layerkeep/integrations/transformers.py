@@ -183,8 +183,12 @@ class KeeperCallback(TrainerCallback):
             return  # the user has consolidated the last tuning
         keeper = Keeper(model, **self._settings)
         with showing_progress(trainer.is_world_process_zero() and not trainer.args.disable_tqdm):
-            data = self._stand_ins.made(trainer) if self._data is None else self._data
-            keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **self._reading)
+            data, reading = self._data, self._reading
+            if data is None:
+                data = self._stand_ins.made(trainer)
+                if reading["forward"] is None:
+                    reading = {"likelihood": self._stand_ins.likelihood(trainer)}
+            keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **reading)
         if isinstance(data, SelfGenerated):
             self._counts_style = bool(data.style and data.style.is_unspoken)
             self._has_frame = bool(data.style) and not self._counts_style

@@ -11,10 +11,11 @@ from torch import nn
 
 from layerkeep.calling.objective import Forward, Objective
 from layerkeep.calling.prediction import Loss
+from layerkeep.kinds.body import Body
 from layerkeep.kinds.causal_lm import CausalLM
 from layerkeep.kinds.classifier import Classifier
 from layerkeep.kinds.embedding import Encoder
-from layerkeep.kinds.kind import Kind, stock_model
+from layerkeep.kinds.kind import Kind, stock_model, unloaded_weights
 from layerkeep.kinds.tagger import Tagger
 
 _BY_LIKELIHOOD: dict[str, type[Kind]] = {"causal-lm": CausalLM, "masked-lm": Tagger}
@@ -25,7 +26,10 @@ def kind_of(model: nn.Module, likelihood: str | None = None) -> Kind:
 
     The user's word on the likelihood overrules it, and is all that is known of any other model.
     """
-    if (whole := _of_whole(model)) and whole.allows(likelihood):
+    whole = _of_whole(model)
+    if whole and likelihood == Encoder.likelihood and Body.lies_in(whole, model):
+        return Body(whole)
+    if whole and whole.allows(likelihood):
         return whole
     configured = [module for module in model.modules() if getattr(module, "config", None) is not None]
     for module in configured:
@@ -37,6 +41,17 @@ def kind_of(model: nn.Module, likelihood: str | None = None) -> Kind:
     unknown = Classifier(configured[0].config if configured else None)
     unknown.is_stock = False
     return unknown
+
+
+def likelihood_for_stand_ins(model: nn.Module) -> str | None:
+    """A new head's outputs are random, so its body's are held. Else the model's kind decides.
+
+    A head is new if the checkpoint lacked it and its biases are still zero, as no trained ones are.
+    """
+    biases = [value for name, value in unloaded_weights(model).items() if name.endswith("bias")]
+    is_new = bool(biases) and not any(bias.any() for bias in biases)
+    whole = _of_whole(model)
+    return Encoder.likelihood if is_new and whole and Body.lies_in(whole, model) else None
 
 
 def stored_kind(config: Any, architecture: str | None = None) -> Kind | None:

@@ -73,8 +73,8 @@ def checked_head(kind: Kind, model: nn.Module, made: Iterable[Batch]) -> Iterabl
     if logits.shape[-1] > 1 and logits.std(-1).mean() < _LEAST_SPREAD_OF_TRAINED_LOGITS:
         warn(
             f"The {kind.name} is undecided on the new inputs, as one with a new head is. Holding it to those "
-            "outputs keeps nothing of worth, and slows its learning. Train a new head without protection, "
-            "and protect the tunings that follow."
+            "outputs keeps nothing of worth, and slows its learning. If the head is new, pass "
+            'likelihood="cosine", which holds the body under it instead.'
         )
     return made
 

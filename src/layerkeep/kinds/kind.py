@@ -192,18 +192,23 @@ class Kind:
         return None
 
 
-def _warn_of_a_new_head(model: nn.Module) -> None:
-    """Transformers marks the weights that it has loaded. A pooler is often missing, and unused."""
-    is_loaded = {
-        name: getattr(value, "_is_hf_initialized", False)
+def unloaded_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Those that a pretrained model's checkpoint lacked, with any copies that PEFT trains in their place."""
+    weights = {
+        name: value
         for name, value in stock_model(model).named_parameters()
-        if not (is_adapter_part(name) or is_copy(name) or "pooler" in name)
+        if not (is_adapter_part(name) or "pooler" in name)  # a pooler is often missing, and unused
     }
-    new = [name for name, is_old in is_loaded.items() if not is_old]
-    if 0 < len(new) < len(is_loaded) / 2:
+    new = {name: value for name, value in weights.items() if not getattr(value, "_is_hf_initialized", False)}
+    return new if len(new) < len(weights) / 2 and not all(map(is_copy, new)) else {}
+
+
+def _warn_of_a_new_head(model: nn.Module) -> None:
+    """Without a bias, a head does not show whether it has been trained since it was loaded."""
+    if (new := unloaded_weights(model)) and not any(name.endswith("bias") for name in new):
         warn(
-            f"{new[0]} was not in the model's checkpoint. If it is a new head, holding its outputs only "
-            "slows its learning. Train it without protection, and protect the tunings that follow."
+            f"{min(new)} was not in the model's checkpoint. If it is still untrained, holding its outputs "
+            'only slows its learning. Then pass likelihood="cosine", which holds the body under it instead.'
         )
 
 
