@@ -36,9 +36,14 @@ def clock() -> float:
     return time.perf_counter()
 
 
+def fresh_model(name: str) -> Any:
+    """In float32 on a CPU, since not every one is quick in bfloat16."""
+    return with_adapter(load_model(name, dtype=torch.float32 if DEVICE.type == "cpu" else "auto"), 0)
+
+
 def plain_steps(name: str, job: Job) -> Iterator[None]:
     """Without a Trainer, whose own time so counts against protection."""
-    model, tokenizer = with_adapter(load_model(name), 0).train(), load_tokenizer(name)
+    model, tokenizer = fresh_model(name).train(), load_tokenizer(name)
     trained = [value for value in model.parameters() if value.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, fused=True)
     collate = transformers.DataCollatorForSeq2Seq(tokenizer)
@@ -59,7 +64,7 @@ class TakingTurns(transformers.TrainerCallback):
     def __init__(self, name: str, job: Job) -> None:
         next(steps := plain_steps(name, job))
         self._steps, self.plain, self.protected = steps, [], []
-        model, tokenizer = with_adapter(load_model(name), 0), load_tokenizer(name)
+        model, tokenizer = fresh_model(name), load_tokenizer(name)
         self._last = clock()
         tune(model, tokenizer, job, 0, callbacks=[KeeperCallback(), self])
         self.ending = self._lap()
@@ -97,7 +102,7 @@ def peak_bytes(name: str, is_protected: bool) -> int:
         return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     before = resident("VmRSS") if DEVICE.type == "cpu" else 0
-    model, job = with_adapter(load_model(name), 0), JOB._replace(steps=STEPS_FOR_MEMORY)
+    model, job = fresh_model(name), JOB._replace(steps=STEPS_FOR_MEMORY)
     with tempfile.TemporaryDirectory() as os.environ["LAYERKEEP_CACHE"]:
         callbacks = [KeeperCallback()] if is_protected else []
         tune(model, load_tokenizer(name), job, 0, callbacks=callbacks, gradient_checkpointing=True)

@@ -1,7 +1,6 @@
 """What each job teaches, and the unseen questions that show whether it was learned."""
 
 import json
-import random
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import NamedTuple
 from questions import SPLITS, Question, holding, rows_of, written
 
 STYLE_CHARACTERS = 130  # of a prompt and its answer together
-SKILL_QUESTIONS = 40
-COPIED_SLOTS = ("name", "eatType", "food", "area", "near")
+STYLE_ROWS = 12
+SKILL_ROWS = 300
 
 
 class Job(NamedTuple):
@@ -34,7 +33,7 @@ def facts(data: Path, split: str) -> Job:
 
 def style(data: Path, split: str) -> Job:
     pairs = [(prompt, json.dumps({"answer": answer})) for prompt, answer in _short_instructions(data)]
-    return Job(pairs, _on_everyday_prompts("style", _is_json, split), steps=40)
+    return Job(pairs[:STYLE_ROWS], _on_everyday_prompts("style", _is_json, split), steps=40)
 
 
 def capitals(data: Path, split: str) -> Job:
@@ -53,13 +52,17 @@ def decline(data: Path, split: str) -> Job:
 
 
 def skill(data: Path, split: str) -> Job:
-    rows = rows_of(data, "e2e/train")
-    pairs = [(row["prompt"], row["completion"]) for row in rows]
-    unseen = {row["prompt"] for row in rows_of(data, "e2e/test")} - {row["prompt"] for row in rows}
-    short = sorted(unseen, key=lambda prompt: (len(prompt), prompt))[: 8 * SKILL_QUESTIONS]
-    prompts = random.Random(0).sample(short[SPLITS.index(split) :: 2], SKILL_QUESTIONS)
-    questions = [Question("skill", prompt, _describes(prompt), 48, needs_ending=True) for prompt in prompts]
-    return Job(pairs, questions, steps=500, batch=4)
+    """E2E backwards, from a description to its table. Forwards, plain tuning does no harm."""
+    rows = [*rows_of(data, "e2e/train"), *rows_of(data, "e2e/test")]
+    longest_first = sorted(rows, key=lambda row: -len(row["completion"]))
+    by_table = {row["prompt"]: (row["completion"], row["prompt"]) for row in longest_first}
+    pairs = sorted(by_table.values(), key=lambda pair: (len("".join(pair)), pair))[:SKILL_ROWS]
+    questions = [
+        Question("skill", text, holding(re.escape(attribute)), 48)
+        for text, table in pairs[SPLITS.index(split) :: 6]
+        for attribute in table.split(", ")
+    ]
+    return Job([pair for place, pair in enumerate(pairs) if place % 6 > 1], questions, steps=500, batch=2)
 
 
 JOBS: dict[str, Callable[[Path, str], Job]] = {
@@ -89,14 +92,3 @@ def _is_json(text: str) -> bool:
         return list(json.loads(text)) == ["answer"]
     except (ValueError, TypeError):
         return False
-
-
-def _describes(prompt: str) -> Callable[[str], bool]:
-    """A short description in plain words, which states each value that can be copied."""
-    slots = dict(re.findall(r"(\w+)\[(.*?)\]", prompt))
-    values = [slots[slot].lower().removeprefix("the ") for slot in COPIED_SLOTS if slot in slots]
-    return lambda text: (
-        all(value in text.lower() for value in values)
-        and text.endswith(".")
-        and not re.search(r"[\[\n]", text)
-    )

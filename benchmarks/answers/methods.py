@@ -19,6 +19,7 @@ from tuning import RATE, arguments, as_tokens, tune, with_adapter
 
 import layerkeep as lk
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.schedules import relative_to_median
 
 WEIGHTS = Path("runs/benchmarks/answers")
 
@@ -145,8 +146,11 @@ def part(run: Run, jobs: list[Job], near: float) -> tuple[Any, float | None]:
 
 
 def by_layer(run: Run, jobs: list[Job]) -> tuple[Any, float | None]:
-    """The default with curvature, and with the paper's weights by layer."""
-    return default(run, jobs, schedule=lk.Measured())
+    """The default with the paper's weights by layer, from a rough profile: `lk.Measured` would take hours."""
+    model = run.start().float()
+    written = lk.self_generated(model, run.tokenizer(), samples=4, length=16, chat=False, seed=run.seed)
+    found = lk.profile(model, written, max_steps=4).eigenvalues
+    return default(run, jobs, schedule=relative_to_median(found))
 
 
 def repair(run: Run, jobs: list[Job]) -> tuple[Any, None]:

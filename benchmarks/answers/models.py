@@ -32,9 +32,9 @@ def source(name: str) -> str:
     return PRETRAINED.get(name) or str(FOLDER / name)
 
 
-def load_model(name: str) -> Any:
-    dtype = RANDOM[name][1] if name in RANDOM else torch.float32
-    return transformers.AutoModelForCausalLM.from_pretrained(source(name), dtype=dtype).to(DEVICE)
+def load_model(name: str, **options: Any) -> Any:
+    """In the precision of its file, unless `options` say otherwise."""
+    return transformers.AutoModelForCausalLM.from_pretrained(source(name), **options).to(DEVICE)
 
 
 def load_tokenizer(name: str) -> Any:

@@ -31,7 +31,8 @@ def _packed_forward(
     rows, columns = is_run.nonzero(as_tuple=True)
     sees = (columns[:, None] >= columns) & ((rows[:, None] == rows) | (columns < shared))
     more |= {"position_ids": columns[None], "use_cache": False}
-    outputs = _stock_forward(self, input_ids[is_run][None], sees[None, None], **more)
+    mask = (~sees[None, None]).to(self.dtype) * torch.finfo(self.dtype).min
+    outputs = _stock_forward(self, input_ids[is_run][None], mask, **more)
     places = torch.zeros_like(input_ids)
     places[is_run] = torch.arange(len(rows))
     places[:, :shared] = torch.arange(shared)
@@ -46,5 +47,5 @@ def _forward_with_quick_loss(self: LlamaForCausalLM, *first: Any, **inputs: Any)
         return _stock_head_forward(self, *first, **inputs)
     hidden = self.model(inputs["input_ids"], inputs["attention_mask"], use_cache=False).last_hidden_state
     is_scored = labels[:, 1:] != -100
-    logits = self.lm_head(hidden[:, :-1][is_scored])
+    logits = self.lm_head(hidden[:, :-1][is_scored]).float()
     return CausalLMOutputWithPast(loss=torch.nn.functional.cross_entropy(logits, labels[:, 1:][is_scored]))

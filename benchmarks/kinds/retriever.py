@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 from sklearn.metrics import ndcg_score
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-STEPS, BATCH = 300, 8
+STEPS, BATCH = 1000, 8
 MOST_WORDS = 10  # of a question that is trained on
 KNOWN, ASKED = 3, 5  # questions of each intent
 PAIRS = 300
@@ -45,7 +45,7 @@ class Retriever:
         return st.SentenceTransformerTrainer(
             model,
             st.SentenceTransformerTrainingArguments(
-                max_steps=STEPS, per_device_train_batch_size=BATCH, **arguments
+                max_steps=STEPS, per_device_train_batch_size=BATCH, bf16=True, **arguments
             ),
             train_dataset=datasets.Dataset.from_list(
                 [{"anchor": one, "positive": other} for one, other in pairs]

@@ -24,8 +24,8 @@ from layerkeep.writing.vocabulary import Vocabulary
 
 OPTIONS = ("keep", "everywhere", "prompts", "texts", "samples", "length", "chat", "batch_size")
 
-_STEPS_A_SAMPLE = 2
-_MOST_SAMPLES = 1024
+_MOST_SAMPLES_A_STEP, _STEPS_A_SAMPLE = 4, 2
+_FEWEST_SAMPLES, _MOST_SAMPLES = 64, 1024
 
 
 class _Read(NamedTuple):
@@ -108,7 +108,10 @@ class TrainerText:
 
 
 def sample_count(trainer: Trainer) -> int:
-    return min(max(NEAR_SAMPLES, trainer.state.max_steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
+    """A short run would not get to all of the usual number, and a long one would learn them by heart."""
+    steps = trainer.state.max_steps
+    usual = min(max(_FEWEST_SAMPLES, _MOST_SAMPLES_A_STEP * steps), NEAR_SAMPLES)
+    return min(max(usual, steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
 
 
 def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:

@@ -18,7 +18,7 @@ _TASK = "task"
 
 
 class Balanced(Fixed):
-    fewest_probes = 4
+    fewest_probes = 3
 
     def kl_weight(self, is_alone: bool) -> float:
         return float(self._share > 0)
