@@ -24,6 +24,7 @@ from models import DEVICE, load_model, load_tokenizer
 from tuning import RATE, as_tokens, tune, with_adapter
 
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.writing.generation import NEAR_SAMPLES
 
 JOB = facts(Path(), "test")
 STEPS_OF_16, STEPS_FOR_MEMORY = 7, 3
@@ -61,12 +62,12 @@ def plain_steps(name: str, job: Job) -> Iterator[None]:
 class TakingTurns(transformers.TrainerCallback):
     """A plain step follows each protected one, so that a change in the machine's speed meets both."""
 
-    def __init__(self, name: str, job: Job) -> None:
+    def __init__(self, name: str, job: Job, samples: int | None = None) -> None:
         next(steps := plain_steps(name, job))
         self._steps, self.plain, self.protected = steps, [], []
         model, tokenizer = fresh_model(name), load_tokenizer(name)
         self._last = clock()
-        tune(model, tokenizer, job, 0, callbacks=[KeeperCallback(), self])
+        tune(model, tokenizer, job, 0, callbacks=[KeeperCallback(samples=samples), self])
         self.ending = self._lap()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -83,10 +84,13 @@ class TakingTurns(transformers.TrainerCallback):
 
 
 def print_times(name: str, steps: int) -> None:
-    """The second run finds the cache that the first has filled, and has batches of 16."""
+    """The second run finds the cache that the first has filled, and has batches of 16. It is short, so it is
+    told to write as much as the whole job does."""
     with tempfile.TemporaryDirectory() as os.environ["LAYERKEEP_CACHE"]:
         first = TakingTurns(name, JOB._replace(steps=steps))
-        second = TakingTurns(name, JOB._replace(steps=STEPS_OF_16, batch=16, pairs=JOB.pairs * 8))
+        second = TakingTurns(
+            name, JOB._replace(steps=STEPS_OF_16, batch=16, pairs=JOB.pairs * 8), NEAR_SAMPLES
+        )
     plain, rest = sum(first.plain), sum(first.protected) + first.ending
     print(f"the plain job: {plain:.1f} s; protected steps: {rest:.1f} s, with {first.ending:.1f} s to end")
     for cache, run in (("an empty cache", first), ("the cache", second)):
@@ -104,7 +108,7 @@ def peak_bytes(name: str, is_protected: bool) -> int:
     before = resident("VmRSS") if DEVICE.type == "cpu" else 0
     model, job = fresh_model(name), JOB._replace(steps=STEPS_FOR_MEMORY)
     with tempfile.TemporaryDirectory() as os.environ["LAYERKEEP_CACHE"]:
-        callbacks = [KeeperCallback()] if is_protected else []
+        callbacks = [KeeperCallback(samples=NEAR_SAMPLES)] if is_protected else []
         tune(model, load_tokenizer(name), job, 0, callbacks=callbacks, gradient_checkpointing=True)
     return resident("VmHWM") - before if DEVICE.type == "cpu" else torch.accelerator.max_memory_allocated()
 

@@ -84,7 +84,7 @@ def wise(run: Run, jobs: list[Job], share: float) -> tuple[Any, None]:
 def replay(run: Run, jobs: list[Job], rows: int = 3) -> tuple[Any, None]:
     """Conversations that the model wrote join the data, about `rows` of them in each batch."""
     model, tokenizer, job = run.start(), run.tokenizer(), jobs[-1]
-    written = lk.self_generated(model, tokenizer, samples=64, length=44, chat=True, seed=run.seed)
+    written = lk.self_generated(model, tokenizer, samples=160, length=44, chat=True, seed=run.seed)
     old = [
         {key: batch[key][row][mask.bool()].tolist() for key in ("input_ids", "labels")}
         for batch in written

@@ -10,6 +10,7 @@ from tiny_language_models import llama, lora, tokenizer, trained_weights, with_l
 
 import layerkeep as lk
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.protection.survey import means_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
 
@@ -82,6 +83,30 @@ def test_a_second_tuning_protects_the_first(tmp_path):
             )
         losses.append(model.eval()(input_ids=first, labels=first).loss.item())
     assert losses[0] < min(0.5, losses[1])
+
+
+def test_a_short_run_meets_every_row_to_keep(tmp_path):
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(4, 28).view(4, 6)]
+    keep = [{"input_ids": [4 + at % 30, 4 + at // 30, 5]} for at in range(100)]
+    train(tmp_path, llama(), rows, callback := KeeperCallback(keep=keep, **FEW), chat=False, max_steps=5)
+    means = means_of(callback.keeper)
+    assert means.probes_used >= means.trained_probes > 100
+
+
+def test_a_second_tuning_holds_rows_from_all_over_the_first(tmp_path):
+    first = [[4 + at // 10, 4 + at % 10, 39, 38, 37] for at in range(300)]
+    model, callback = llama(), KeeperCallback(**FEW)
+    for rows in (first, [[5, 6, 7], [7, 6, 5]]):
+        train(
+            tmp_path,
+            model,
+            [{"input_ids": row, "labels": row} for row in rows],
+            callback,
+            chat=False,
+            max_steps=1,
+        )
+    state = callback.keeper.state_dict()
+    assert all(any(count_in(state, row) for row in first[start : start + 10]) for start in (0, 150, 290))
 
 
 def turns(role, count=4):

@@ -10,11 +10,12 @@ import torch
 import transformers
 from sentence_transformers.base.modules import Router
 from tiny_kinds import CASES, clip, collate, picture, sentence_model, wreck
-from tiny_language_models import llama
+from tiny_language_models import llama, tokenizer
 from tiny_trainings import QUIET, STEPS, made, texts, train
 
 import layerkeep as lk
 from layerkeep.integrations.transformers import KeeperCallback
+from layerkeep.kinds import kind_of
 
 pytestmark = pytest.mark.filterwarnings("error::layerkeep.LayerkeepWarning")
 
@@ -74,7 +75,7 @@ def with_a_new_head(folder):
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
-def test_a_new_head_is_left_free_and_held_once_it_is_trained(tmp_path, has_adapter):
+def test_a_new_head_is_left_free_and_held_once_it_is_trained(tmp_path, capsys, has_adapter):
     model, rows = with_a_new_head(tmp_path), made(case := CASES["extractive"])[1]
     if has_adapter:
         model = peft.get_peft_model(
@@ -88,7 +89,12 @@ def test_a_new_head_is_left_free_and_held_once_it_is_trained(tmp_path, has_adapt
     wreck(model, head)
     assert first.keeper.forecast().total == drift.total
 
-    train(tmp_path, case, model, rows, second := KeeperCallback())
+    train(tmp_path, case, model, rows, first)
+    assert first.keeper.forecast().likelihood == "cosine"
+    assert "Its head was left free" in capsys.readouterr().err
+
+    with pytest.warns(lk.LayerkeepWarning, match="If it is still untrained"):
+        train(tmp_path, case, model, rows, second := KeeperCallback())
     drift = second.keeper.forecast().total
     wreck(model, head, 1)
     assert second.keeper.forecast().total > drift + 0.1
@@ -99,6 +105,10 @@ def test_the_body_under_a_new_head_is_held_in_any_loop_and_after_a_resume(tmp_pa
     keeper = lk.Keeper(with_a_new_head(tmp_path))
     keeper.consolidate(near=[collate(rows)])
     assert keeper.forecast().likelihood == "cosine"
+    twice = (
+        transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path, num_labels=2) for _ in range(2)
+    )
+    assert lk.audit(*twice, [collate(rows)]).drift < 1e-6  # each has another random head
 
     torch.manual_seed(0)
     model, resumed, saving = (
@@ -109,6 +119,20 @@ def test_the_body_under_a_new_head_is_held_in_any_loop_and_after_a_resume(tmp_pa
     train(tmp_path, case, model, rows, KeeperCallback(), **saving)
     train(tmp_path, case, resumed, rows, KeeperCallback(), "checkpoint-2", **saving)
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("more", "is_general"), [({}, True), ({"bbox": torch.zeros(6, 5, 4).long()}, False)])
+def test_a_body_is_held_on_general_texts_only_if_it_can_read_them(tmp_path, more, is_general):
+    words = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.LayoutLMModel(transformers.LayoutLMConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        tmp_path
+    )
+    model = transformers.LayoutLMForTokenClassification.from_pretrained(tmp_path)
+    batches = [{"input_ids": torch.full((6, 5), 7), **more}]
+    for given, expected in ((words, is_general), (tokenizer(), False)):
+        made = kind_of(model, "cosine").stand_in(model, given, 12, 0, batches)
+        assert any((batch["input_ids"] != 7).any() for batch in made) == expected
 
 
 def test_a_new_head_without_a_bias_is_named_with_the_remedy(tmp_path):

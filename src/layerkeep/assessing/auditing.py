@@ -18,7 +18,7 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward
 from layerkeep.calling.sampling import Sample
-from layerkeep.kinds import kind_of, objective_of
+from layerkeep.kinds import kind_of, likelihood_under_a_new_head, objective_of
 from layerkeep.kinds.classifier import class_names
 from layerkeep.kinds.stand_ins import StandIns
 from layerkeep.layers import LayerSpec
@@ -93,6 +93,7 @@ def audit(
         True
     """
     update = update_between(base, tuned, eigenvalues)
+    likelihood = likelihood or (None if forward else likelihood_under_a_new_head(base))
     kind = kind_of(update.base, likelihood)
     for name, count in (("samples", samples), ("task_samples", task_samples)):
         check_count(name, 1 if count is None else count)

@@ -1,5 +1,6 @@
 """Starting, ending and rewinding a Keeper's part in a run, the same under every trainer."""
 
+import math
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from layerkeep import Handle, Keeper, LayerkeepError
 from layerkeep.calling.objective import Forward
 from layerkeep.protection.state_file import checksum_of
+from layerkeep.protection.survey import means_of
 from layerkeep.system.distributed import Ranks
 
 # By Keeper and not by callback: a run that was interrupted leaves its handle for the next one to remove.
@@ -30,6 +32,11 @@ def start(keeper: Keeper, optimizer: Optimizer) -> None:
     _HANDLES[keeper] = keeper.attach(optimizer)
 
 
+def meet_every_probe(keeper: Keeper, steps: int) -> None:
+    """Within that many steps of the run that has started."""
+    keeper._protector.fewest_probes = math.ceil(means_of(keeper).trained_probes / max(1, steps))
+
+
 def settle(keeper: Keeper) -> None:
     """Before the weights are evaluated or saved."""
     if handle := _HANDLES.get(keeper):
@@ -38,6 +45,7 @@ def settle(keeper: Keeper) -> None:
 
 def finish(keeper: Keeper, settle: bool = True) -> None:
     if handle := _HANDLES.pop(keeper, None):
+        keeper._protector.fewest_probes = 0
         handle.remove(settle=settle)
 
 

@@ -11,6 +11,7 @@ from layerkeep.integrations.model_card import ModelCard
 from layerkeep.integrations.running_trainer import RunningTrainer, follow
 from layerkeep.integrations.summary import Account, harmless, print_answers, print_summary
 from layerkeep.kinds import kind_of
+from layerkeep.kinds.body import Body
 from layerkeep.protection.survey import Survey, examining, survey
 from layerkeep.system.wrappers import unwrap
 
@@ -72,6 +73,8 @@ class Reporting:
                     print_summary(sentences)
             if found and found.probes and (is_shown or (with_summary and keeper.is_sharded)):
                 kind = kind_of(self._model, found.probes[0].objective.likelihood)
+                if isinstance(kind, Body):
+                    return  # it gave no answers before
                 with examining(keeper), self._trainer.accelerator.autocast():
                     answers = changed_answers(found.probes, kind, self._tokenizer)
                 if is_shown:

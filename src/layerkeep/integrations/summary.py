@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from layerkeep import Keeper
 from layerkeep.assessing.probe_answers import ChangedAnswer
 from layerkeep.kinds import kind_of
+from layerkeep.kinds.body import Body
 from layerkeep.protection.survey import means_of
 from layerkeep.system.drift_scale import drift_in_words
 from layerkeep.system.user_text import printable
@@ -35,8 +36,14 @@ class Account:
         if not ways:
             return ["Nothing had been consolidated, so this training had nothing to protect."]
         within = "" if budget is None else f", with a budget of {budget:g} nats"
-        found = [f"The {kind_of(means.model).name} was protected by {' and by '.join(ways)}{within}."]
-        if self.kept_rows >= MOST_ROWS:
+        kind = kind_of(means.model, means.likelihood)
+        found = [f"The {kind.name} was protected by {' and by '.join(ways)}{within}."]
+        found += ["Its head was left free, and does not count in the drift."] * isinstance(kind, Body)
+        if self.kept_rows and means.probes_used < means.trained_probes:
+            found.append(
+                f"Those include rows given to keep. The run has met {means.probes_used:,} of the inputs."
+            )
+        elif self.kept_rows >= MOST_ROWS:
             found.append(f"That covers {self.kept_rows:,} of the rows given to keep. No more are read.")
         elif self.kept_rows:
             found.append(f"That covers the {self.kept_rows:,} row{'s' * (self.kept_rows > 1)} given to keep.")

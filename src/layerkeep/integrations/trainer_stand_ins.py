@@ -14,8 +14,7 @@ from layerkeep.calling.batches import Batch, in_batches
 from layerkeep.integrations.running_trainer import training_loader
 from layerkeep.integrations.trainer_inputs import Collated
 from layerkeep.integrations.trainer_text import TrainerText, sample_count, say
-from layerkeep.kinds import kind_of, likelihood_for_stand_ins
-from layerkeep.kinds.body import Body
+from layerkeep.kinds import kind_of, likelihood_under_a_new_head
 from layerkeep.kinds.kind import Kind, longest_text
 from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, some_of
 from layerkeep.kinds.vision_language import VisionLanguage, WithImages, has_images
@@ -35,18 +34,18 @@ class _Tuning(NamedTuple):
     """For a language model that learns on images."""
     identity: str = ""
     """Of its rows, whatever the size of the batches."""
+    likelihood: str | None = None
+    """Unless the model's kind decides."""
 
 
 @dataclass
 class TrainerStandIns:
     text: TrainerText
-    given_likelihood: str | None
+    likelihood: str | None
     _taught: dict[str, list[Batch]] = field(default_factory=dict)
     """By its identity, each tuning's batches. They stay in memory only."""
-
-    def likelihood(self, trainer: Trainer) -> str | None:
-        """That under which they are to be held, unless the model's kind decides."""
-        return self.given_likelihood or likelihood_for_stand_ins(trainer.model)  # type: ignore[arg-type]
+    _likelihoods: dict[str, str | None] = field(default_factory=dict)
+    """By identity too: a head that was new stays free while it goes on learning the same rows."""
 
     def key(self, trainer: Trainer) -> str:
         """It takes all the inputs that the probes hold, also those of earlier tunings, to know it."""
@@ -56,14 +55,15 @@ class TrainerStandIns:
         """So that later tunings are held on this one's inputs."""
         self._remember(self._read(trainer))
 
-    def made(self, trainer: Trainer) -> StandIns:
+    def made(self, trainer: Trainer) -> tuple[StandIns, str | None]:
+        """With the likelihood under which they are to be held."""
         tuning = self._read(trainer)
         made = self._made(tuning) if tuning.batches else self.text.written(trainer)
         self._remember(tuning)
-        return made
+        return made, self.likelihood or tuning.likelihood
 
     def _made(self, tuning: _Tuning) -> StandIns:
-        trainer, kind, batches, as_text, _ = tuning
+        trainer, kind, batches, as_text, *_ = tuning
         model: Any = trainer.model
         tokenizer, seed = self.text.tokenizer_of(trainer), trainer.args.seed
         samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(tuning)
@@ -74,8 +74,6 @@ class TrainerStandIns:
             images = kind.on_images(model, tokenizer, samples, seed, batches)
             made: StandIns = WithImages.of(text, replace(images, written=[*images.written, *kept]))
         else:
-            if isinstance(kind, Body) and not self.given_likelihood:
-                say(trainer.args, "The model's head is new, so it is left free.")
             say(trainer.args, f"The outputs of the {kind.name} will be held on stand-ins for its old data.")
             made = as_stand_ins(kind.stand_in(model, tokenizer, samples, seed, batches), seed)
             kept += self._kept(tuning, trainer.args.per_device_train_batch_size)
@@ -85,8 +83,8 @@ class TrainerStandIns:
         return replace(made, key=Ranks.current().gather(self._key(tuning))[0])
 
     def _read(self, trainer: Trainer) -> _Tuning:
-        kind = kind_of(trainer.model, self.likelihood(trainer))  # type: ignore[arg-type]
-        loader = training_loader(trainer)
+        model: Any = trainer.model
+        kind, loader = kind_of(model, self.likelihood), training_loader(trainer)
         if isinstance(kind, VisionLanguage):
             batches: list[Batch] = []
             with suppress(LayerkeepError):  # as for preferences and rewards, whose text is read otherwise
@@ -105,7 +103,9 @@ class TrainerStandIns:
                 f"{unfit[0]}= is for a language model, and this is a {kind.name}. Leave it out."
             )
         rows, size = Collated(loader.dataset, loader.collate_fn), trainer.args.per_device_train_batch_size
-        return _Tuning(trainer, kind, rows.in_batches(size), None, digest(rows.alone))
+        identity = digest(rows.alone)
+        likelihood = self.likelihood or self._likelihoods.get(identity) or likelihood_under_a_new_head(model)
+        return _Tuning(trainer, kind_of(model, likelihood), rows.in_batches(size), None, identity, likelihood)
 
     def _kept(self, tuning: _Tuning, size: int) -> list[Batch]:
         """Those of `keep=`: texts, or rows like the trainer's."""
@@ -136,3 +136,4 @@ class TrainerStandIns:
             self.text.remember(tuning.trainer, tuning.as_text)
         if tuning.batches:
             self._taught[tuning.identity] = tuning.batches
+            self._likelihoods[tuning.identity] = tuning.likelihood

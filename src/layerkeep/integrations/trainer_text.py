@@ -65,12 +65,14 @@ class TrainerText:
     def written(self, trainer: Trainer, rows: Rows | None = None) -> SelfGenerated:
         """Near the trainer's rows, and with those of the tunings before."""
         words, new, kept, earlier, key = self._read(trainer, rows)
-        samples = sample_count(trainer)
-        kept = kept + [row for each in earlier for row in each[: samples // len(earlier)]]
+        samples = self.options.get("samples") or sample_count(trainer)
+        kept = kept + [
+            row for each in earlier for row in _spread(each, max(samples, NEAR_SAMPLES) // len(earlier))
+        ]
         say(trainer.args, "The model is writing text near the new data, on which its answers will be held.")
         if earlier:
             say(trainer.args, "It also holds them on the data of this callback's earlier tunings.")
-        options: dict[str, Any] = {"samples": samples, **self.options, "near": new, "keep": kept or None}
+        options: dict[str, Any] = {**self.options, "samples": samples, "near": new, "keep": kept or None}
         with trainer.accelerator.autocast():
             written = self_generated(
                 trainer.model,  # type: ignore[arg-type]
@@ -112,6 +114,11 @@ def sample_count(trainer: Trainer) -> int:
     steps = trainer.state.max_steps
     usual = min(max(_FEWEST_SAMPLES, _MOST_SAMPLES_A_STEP * steps), NEAR_SAMPLES)
     return min(max(usual, steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
+
+
+def _spread(rows: list[Row], count: int) -> list[Row]:
+    """Evenly, since a file may be sorted by topic."""
+    return rows if len(rows) <= count else [rows[place * len(rows) // count] for place in range(count)]
 
 
 def _trainer_rows(trainer: Trainer, words: Vocabulary) -> list[Row]:

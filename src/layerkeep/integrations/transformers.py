@@ -19,8 +19,9 @@ from layerkeep.integrations.reporting import Reporting
 from layerkeep.integrations.running_trainer import RunningTrainer
 from layerkeep.integrations.summary import Account
 from layerkeep.integrations.trainer_stand_ins import TrainerStandIns
-from layerkeep.integrations.trainer_text import OPTIONS, TrainerText
+from layerkeep.integrations.trainer_text import OPTIONS, TrainerText, sample_count
 from layerkeep.protection.state_file import read_state
+from layerkeep.protection.survey import means_of
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LockedError, warn
 from layerkeep.system.progress import showing_progress
@@ -131,6 +132,8 @@ class KeeperCallback(TrainerCallback):
         self._last_saved = state.global_step
         text, has_stand_ins = self._stand_ins.text, self._makes_keeper and self._data is None
         kept = len(text.options.get("keep") or ())
+        if has_stand_ins and (kept or means_of(self.keeper).trained_probes > sample_count(running.trainer)):
+            lifecycle.meet_every_probe(self.keeper, state.max_steps)  # rows to keep would else go unmet
         account = Account(self.keeper, has_stand_ins, kept, self._counts_style, self._has_frame)
         self._reporting = Reporting(running, account, text.tokenizer_of(running.trainer))
 
@@ -185,9 +188,8 @@ class KeeperCallback(TrainerCallback):
         with showing_progress(trainer.is_world_process_zero() and not trainer.args.disable_tqdm):
             data, reading = self._data, self._reading
             if data is None:
-                data = self._stand_ins.made(trainer)
-                if reading["forward"] is None:
-                    reading = {"likelihood": self._stand_ins.likelihood(trainer)}
+                data, likelihood = self._stand_ins.made(trainer)
+                reading = reading if reading["forward"] else {"likelihood": likelihood}
             keeper.consolidate(data, seed=trainer.args.seed, probes=self._probes, **reading)
         if isinstance(data, SelfGenerated):
             self._counts_style = bool(data.style and data.style.is_unspoken)

@@ -43,13 +43,13 @@ def kind_of(model: nn.Module, likelihood: str | None = None) -> Kind:
     return unknown
 
 
-def likelihood_for_stand_ins(model: nn.Module) -> str | None:
+def likelihood_under_a_new_head(model: nn.Module) -> str | None:
     """A new head's outputs are random, so its body's are held. Else the model's kind decides.
 
-    A head is new if the checkpoint lacked it and its biases are still zero, as no trained ones are.
+    A head is new if the checkpoint lacked it and its biases are still constant, as no trained ones are.
     """
     biases = [value for name, value in unloaded_weights(model).items() if name.endswith("bias")]
-    is_new = bool(biases) and not any(bias.any() for bias in biases)
+    is_new = bool(biases) and all(len(bias.unique()) == 1 < len(bias) or not bias.any() for bias in biases)
     whole = _of_whole(model)
     return Encoder.likelihood if is_new and whole and Body.lies_in(whole, model) else None
 

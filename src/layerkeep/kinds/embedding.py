@@ -15,7 +15,7 @@ from layerkeep.system.errors import warn
 _NEAR_SHARE = 1 / 2
 _MAIN_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-_FOR_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 class Embedding(Kind):
@@ -158,8 +158,8 @@ class TwoTowers(Embedding):
 
     def call(self, model: nn.Module, arguments: dict[str, Any]) -> Any:
         whole = stock_model(model)
-        text = {key: value for key, value in arguments.items() if key in _FOR_TEXT}
-        image = {key: value for key, value in arguments.items() if key not in _FOR_TEXT}
+        text = {key: value for key, value in arguments.items() if key in TEXT_KEYS}
+        image = {key: value for key, value in arguments.items() if key not in TEXT_KEYS}
         if text and image:
             return model(**arguments)
         tower = whole.get_text_features(**text) if text else whole.get_image_features(**image)

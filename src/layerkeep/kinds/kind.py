@@ -204,8 +204,8 @@ def unloaded_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _warn_of_a_new_head(model: nn.Module) -> None:
-    """Without a bias, a head does not show whether it has been trained since it was loaded."""
-    if (new := unloaded_weights(model)) and not any(name.endswith("bias") for name in new):
+    """Only constant biases would show that it has not been trained since it was loaded."""
+    if new := unloaded_weights(model):
         warn(
             f"{min(new)} was not in the model's checkpoint. If it is still untrained, holding its outputs "
             'only slows its learning. Then pass likelihood="cosine", which holds the body under it instead.'

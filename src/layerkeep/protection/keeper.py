@@ -15,7 +15,7 @@ from layerkeep.calling.batches import Batch
 from layerkeep.calling.measuring import measuring
 from layerkeep.calling.objective import Forward
 from layerkeep.calling.prediction import Loss
-from layerkeep.kinds import kind_of, likelihood_for_stand_ins, objective_of
+from layerkeep.kinds import kind_of, likelihood_under_a_new_head, objective_of
 from layerkeep.kinds.stand_ins import USUAL_SAMPLES, StandIns, as_stand_ins
 from layerkeep.layers import LayerSpec
 from layerkeep.protection import saving
@@ -245,7 +245,7 @@ class Keeper:
             count = USUAL_SAMPLES if samples is None else min(samples, USUAL_SAMPLES)
             check_count("samples", count, 2)
             whole = protector.binding.model
-            likelihood = likelihood or (None if forward else likelihood_for_stand_ins(whole))
+            likelihood = likelihood or (None if forward else likelihood_under_a_new_head(whole))
             data = as_stand_ins(
                 kind_of(whole, likelihood).stand_in(whole, tokenizer, count, seed, near), seed
             )

@@ -33,6 +33,8 @@ class Protector:
         self.model_check = ModelCheck(self.binding)
         self.forwards: dict[str, Forward] = {}
         """By task, for the probes that need one."""
+        self.fewest_probes = 0
+        """A step, where the length of the present run asks for more than usual."""
         self.adopt(settings, Memory(), TrainingState())
 
     def adopt(self, settings: KeeperSettings, memory: Memory, training: TrainingState) -> None:

@@ -39,6 +39,7 @@ class Means(NamedTuple):
     model: nn.Module
     likelihood: str | None
     trained_probes: int
+    probes_used: int
     has_importance: bool
     is_measured: bool
     """Whether probes show the drift of every task."""
@@ -50,6 +51,7 @@ def means_of(keeper: Keeper) -> Means:
         keeper._protector.binding.model,
         ", ".join(dict.fromkeys(task.likelihood for task in memory.tasks if task.likelihood)) or None,
         sum(len(probes.training) for probes in memory.probes.values()) if keeper.distillation else 0,
+        keeper._protector.training.probes_used,
         memory.has_quadratic,
         len(memory.probes) == len(memory.tasks),
     )

@@ -70,6 +70,7 @@ class Distillation:
         weights: Mapping[str, float],
         rule: StrengthRule,
         used: int,
+        fewest: int,
         scale: Tensor | float,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each parameter, with its weighted gradient on the probes after `used`, times `scale`."""
@@ -80,7 +81,7 @@ class Distillation:
                 if elements
                 else _PROBES_WITHOUT_A_COUNT
             )
-            self._count = min(max(rule.fewest_probes, wanted), len(self._places))
+            self._count = min(max(rule.fewest_probes, fewest, wanted), len(self._places))
         trained = {name: value for name, value in parameters.items() if value.requires_grad and weights[name]}
         if not trained:
             return

@@ -114,7 +114,9 @@ class ProtectedStep:
         exposed = set(protector.binding.exposed(protector.memory, self._parameters))
         by_layer, used = protector.parameter_weights(), protector.training.probes_used
         weights = {name: rule.kl_weight(name in exposed) * by_layer.get(name, 1.0) for name in held}
-        gradients = self._distillation.gradients(held, weights, rule, used, gradient_scale)
+        gradients = self._distillation.gradients(
+            held, weights, rule, used, protector.fewest_probes, gradient_scale
+        )
         add_to_gradients(self._optimizer, gradients)
 
     def _add_penalty_gradient(self, gradient_scale: Tensor | float) -> Tensor | None:
