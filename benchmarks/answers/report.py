@@ -12,7 +12,6 @@ from scipy.stats import spearmanr
 
 OLD = ("everyday", "known facts", "arithmetic", "code", "instructions")
 DRAWS = 2000
-LEAST_HARM = 5  # answers
 TITLES = {"facts": "New facts", "style": "Answer in JSON", "decline": "Decline a topic", "skill": "A skill"}
 BARS = {
     "base": ("before tuning", "#b0b7bf"),
@@ -42,8 +41,13 @@ def count(right: np.ndarray) -> float:
     return float(right.mean(0).sum())
 
 
+def share(part: np.ndarray, whole: np.ndarray) -> str:
+    """Of their counts, with a 95% interval."""
+    low, high = np.percentile(resampled(part) / resampled(whole).clip(min=1), [2.5, 97.5])
+    return f"{count(part) / max(1, count(whole)):.0%} ({100 * low:.0f} to {100 * high:.0f})"
+
+
 def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> list[str]:
-    plain = {seed: plain[seed] for seed in runs if seed in plain}
     new, old = [marks(runs, [name]) for name in job.split("+")], marks(runs, OLD)
     cells = [
         job,
@@ -51,28 +55,14 @@ def row(job: str, method: str, runs: Runs, plain: Runs, base: np.ndarray) -> lis
         str(len(runs)),
         ", ".join(f"{count(each):.3g} of {each.shape[1]}" for each in new),
         f"{count(old):.3g}",
-        f"{count(base * (1 - old)):.3g}",
     ]
-    if method in ("base", "plain") or len(plain) < len(runs):
-        return [*cells, "", ""]
-    learned, worst = [marks(each, job.split("+")) for each in (runs, plain)], marks(plain, OLD)
-    shares = [
-        (
-            count(learned[0]) / max(1, count(learned[1])),
-            resampled(learned[0]) / resampled(learned[1]).clip(min=1),
-        ),
-        (
-            (count(old) - count(worst)) / max(1, count(base) - count(worst)),
-            (resampled(old) - resampled(worst)) / (resampled(base) - resampled(worst)).clip(min=1),
-        ),
-    ]
-    if count(base) - count(worst) < LEAST_HARM:
-        shares.pop()
-    shown = [
-        "{:.0f}% ({:.0f} to {:.0f})".format(100 * share, *100 * np.percentile(draws, [2.5, 97.5]))
-        for share, draws in shares
-    ]
-    return [*cells, *shown, "no harm to prevent"][: len(cells) + 2]
+    if method in ("base", "plain") or not runs.keys() <= plain.keys():
+        return [*cells, "", "", ""]
+    plain = {seed: plain[seed] for seed in runs}
+    worst = marks(plain, OLD)
+    lost = base * (1 - worst)
+    learned = share(*(marks(each, job.split("+")) for each in (runs, plain)))
+    return [*cells, learned, share(old - worst, base - worst), share(old * lost, lost)]
 
 
 def _with_the_defaults_seeds(found: dict[tuple[str, str], Runs], job: str, method: str) -> Runs:
@@ -117,7 +107,7 @@ def main() -> None:
         base = marks(found["facts", "base"], OLD)
         print(f"\n{model}: the base gets {count(base):.0f} of {base.shape[1]} old answers right.\n")
         print(
-            "| job | method | seeds | new | old | turned wrong | new, beside plain | lost answers kept |\n"
+            "| job | method | seeds | new | old | new, beside plain | old, made up | lost answers kept |\n"
             + "| --- " * 8
             + "|"
         )
@@ -125,9 +115,10 @@ def main() -> None:
             print("| " + " | ".join(row(job, method, runs, found.get((job, "plain"), {}), base)) + " |")
         measured = [run for runs in found.values() for run in runs.values() if "near_drift" in run]
         if len(measured) > 2:
-            lost = [count(base) - count(marks({0: run}, OLD)) for run in measured]
-            correlation = spearmanr([run["near_drift"] for run in measured], lost).statistic
-            print(f"\nDrift against lost answers, over {len(measured)} runs: Spearman {correlation:.2f}")
+            old = marks(dict(enumerate(measured)), OLD)
+            for name, lost in (("turned wrong", base * (1 - old)), ("fewer", base - old)):
+                rank = spearmanr([run["near_drift"] for run in measured], lost.sum(1)).statistic
+                print(f"\nDrift against answers {name}, over {len(measured)} runs: Spearman {rank:.2f}")
         if options.plot and model == "135M":
             draw(found, base, options.plot)
 

@@ -10,7 +10,7 @@ from layerkeep.protection.settings import DEFAULT_DISTILLATION
 from layerkeep.protection.strength.fixed import Fixed
 from layerkeep.system.on_demand import present
 
-_SHARE = 0.6
+_SHARE = 0.8
 _FOCUS = 0.5
 _MEMORY = 0.95  # a step, in the running mean
 _FLOOR = 1e-3  # so that rounding is not magnified while nothing has drifted
