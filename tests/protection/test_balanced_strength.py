@@ -42,7 +42,7 @@ def test_the_steps_are_those_of_the_formula_whatever_the_scale_of_the_loss(stren
             task = flat_gradient(model(input_ids=tokens, labels=tokens).loss, model)
             squares.insert(0, task.norm().item() ** 2)
             length = np.average(squares, weights=0.95 ** np.arange(len(squares))) ** 0.5
-            weight = (strength or 1) * 0.6 * length / (kl.norm() + 1e-3)
+            weight = (strength or 1) * 0.8 * length / (kl.norm() + 1e-3)
             expected = trained_weights(model) - 0.05 * (task + weight * kl)
             optimizer.zero_grad()
             (scale * model(input_ids=tokens, labels=tokens).loss).backward()

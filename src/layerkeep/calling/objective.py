@@ -127,6 +127,11 @@ class Objective:
         )
 
     @property
+    def has_forward(self) -> bool:
+        """Then the model is called as the user says, so its batches are not rearranged."""
+        return self._forward is not None
+
+    @property
     def _kind_knows_outputs(self) -> bool:
         return self._reading.has_own_outputs and not self._forward
 

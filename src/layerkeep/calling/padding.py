@@ -1,4 +1,4 @@
-"""Running an embedder's or an encoder-decoder's probes together, padded only to the longest among them."""
+"""Running texts of unlike length together, padded only to the longest, since each pass reads all weights."""
 
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -6,15 +6,23 @@ import numpy as np
 from torch.nn.utils.rnn import pad_sequence
 
 from layerkeep.calling.batches import Batch, join, signature
+from layerkeep.calling.prediction import IGNORED_LABEL
 
+PASSAGE_KEYS = ("input_ids", "attention_mask", "labels")
 SCORED = "scored"
 """The key of a mask over the decoder's positions, in a batch whose answers the model wrote itself."""
 
 _BY_MASK = {"attention_mask": ("input_ids", "token_type_ids"), SCORED: ("decoder_input_ids",)}
 
 
+def is_passage(batch: Batch, likelihood: str | None) -> bool:
+    return likelihood == "causal-lm" and isinstance(batch, Mapping) and batch.keys() == set(PASSAGE_KEYS)
+
+
 def padded_keys(sample: Batch, likelihood: str | None) -> dict[str, str]:
     """Those whose padding may change without changing what is scored, each with the key of its mask."""
+    if is_passage(sample, likelihood):
+        return dict.fromkeys(PASSAGE_KEYS, "attention_mask")
     if not isinstance(sample, Mapping) or not (SCORED in sample or likelihood == "cosine"):
         return {}
     return {
@@ -40,4 +48,6 @@ def joined(samples: Sequence[Batch], keys: Mapping[str, str]) -> Batch:
         [{key: value[:, :0] if key in keys else value for key, value in each.items()} for each in samples]
     )
     rows = {key: [each[key][0, : end(each, mask)] for each in samples] for key, mask in keys.items()}
-    return batch | {key: pad_sequence(own, batch_first=True) for key, own in rows.items()}
+    return batch | {
+        key: pad_sequence(own, True, IGNORED_LABEL if key == "labels" else 0) for key, own in rows.items()
+    }

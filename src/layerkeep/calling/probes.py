@@ -1,13 +1,12 @@
 """Probes: old inputs, each kept with the predictions that an earlier model made on it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from layerkeep.calling import noise, padding
 from layerkeep.calling.batches import Batch, count_elements, join, signature, take_rows, to_device
@@ -19,8 +18,6 @@ from layerkeep.calling.sampling import Chunk, Sample
 from layerkeep.system.distributed import Ranks
 from layerkeep.system.errors import LayerkeepError
 from layerkeep.system.progress import tracked
-
-_PADDING = {"input_ids": 0, "attention_mask": 0, "labels": IGNORED_LABEL}
 
 
 @dataclass(frozen=True)
@@ -112,54 +109,34 @@ class Probes:
         """The places of the probes that run together, and the call that gives their scored rows."""
         batches = [probe.batch for probe in self.members]
         if passages := _packable(objective, batches):
-            for places, row in packed(passages, self.most_elements // len(_PADDING)):
+            for places, row in packed(passages, self.most_elements // len(padding.PASSAGE_KEYS)):
                 yield places, partial(row.logits if as_loss else row.finite_logits, objective.model)
             return
         rows_of = objective.rows_unchecked if as_loss else lambda batch: objective.predict(batch).scored.rows
-        for places, batch in (
-            self._padded_batches() if _are_passages(objective, batches) else self._batches(objective)
-        ):
+        for places, batch in self._batches(objective):
             yield places, partial(rows_of, batch)
 
     def _batches(self, objective: Objective) -> Iterator[tuple[list[int], Batch]]:
         by_kind: dict[Hashable, list[int]] = {}
         padded = [
-            {} if objective._forward else padding.padded_keys(each.batch, objective.likelihood)
+            {} if objective.has_forward else padding.padded_keys(each.batch, objective.likelihood)
             for each in self.members
         ]
         for place, (probe, keys) in enumerate(zip(self.members, padded, strict=True)):
             kind = padding.signature_without_lengths(probe.batch, keys) if keys else probe.kind
             by_kind.setdefault(kind, []).append(place)
         for alike in by_kind.values():
-            size = max(1, self.most_elements // max(1, *(self.members[place].elements for place in alike)))
-            for start in range(0, len(alike), size):
-                places, keys = alike[start : start + size], padded[alike[0]]
+            waiting, keys = sorted(alike, key=lambda place: -self.members[place].elements), padded[alike[0]]
+            while waiting:
+                size = max(1, self.most_elements // max(1, self.members[waiting[0]].elements))
+                places, waiting = waiting[:size], waiting[size:]
                 samples = [self.members[place].batch for place in places]
                 yield places, padding.joined(samples, keys) if keys else join(samples)
-
-    def _padded_batches(self) -> Iterator[tuple[list[int], Batch]]:
-        """Passages of unlike length share a pass, since each pass reads all the weights."""
-        waiting = sorted(range(len(self)), key=lambda place: -self.members[place].elements)
-        while waiting:
-            size = max(1, self.most_elements // self.members[waiting[0]].elements)
-            places, waiting = waiting[:size], waiting[size:]
-            yield (
-                places,
-                {
-                    key: pad_sequence([self.members[place].batch[key][0] for place in places], True, filler)
-                    for key, filler in _PADDING.items()
-                },
-            )
-
-
-def _are_passages(objective: Objective, batches: Sequence[Batch]) -> bool:
-    is_text = all(isinstance(batch, Mapping) and batch.keys() == _PADDING.keys() for batch in batches)
-    return is_text and objective.likelihood == "causal-lm"
 
 
 def _packable(objective: Objective, batches: Sequence[Batch]) -> list[TokensAndLabels]:
     """The batches' passages, or none if they cannot all be packed."""
-    if objective._forward or not _are_passages(objective, batches):
+    if objective.has_forward or not all(padding.is_passage(each, objective.likelihood) for each in batches):
         return []
     return unpadded(batches, attention_span(objective.model))
 
