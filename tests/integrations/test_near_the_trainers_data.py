@@ -93,6 +93,16 @@ def test_a_short_run_meets_every_row_to_keep(tmp_path):
     assert means.probes_used >= means.trained_probes > 100
 
 
+@pytest.mark.parametrize(("steps", "samples", "written"), [(2, None, 64), (20, None, 80), (2, 120, 120)])
+def test_the_text_is_sized_to_the_run_and_the_steps_cost_the_same(tmp_path, steps, samples, written):
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(4, 28).view(4, 6)]
+    callback = KeeperCallback(samples=samples, length=9)
+    train(tmp_path, llama(), rows, callback, chat=False, max_steps=steps)
+    means = means_of(callback.keeper)
+    assert means.trained_probes == pytest.approx(written * 5 / 6, abs=3)
+    assert means.probes_used == 3 * steps
+
+
 def test_a_second_tuning_holds_rows_from_all_over_the_first(tmp_path):
     first = [[4 + at // 10, 4 + at % 10, 39, 38, 37] for at in range(300)]
     model, callback = llama(), KeeperCallback(**FEW)

@@ -13,7 +13,7 @@ from layerkeep import LayerkeepError
 from layerkeep.calling.batches import Batch, in_batches
 from layerkeep.integrations.running_trainer import training_loader
 from layerkeep.integrations.trainer_inputs import Collated
-from layerkeep.integrations.trainer_text import TrainerText, sample_count, say
+from layerkeep.integrations.trainer_text import TrainerText, say
 from layerkeep.kinds import kind_of, likelihood_under_a_new_head
 from layerkeep.kinds.kind import Kind, longest_text
 from layerkeep.kinds.stand_ins import Inputs, StandIns, as_stand_ins, digest, some_of
@@ -66,7 +66,7 @@ class TrainerStandIns:
         trainer, kind, batches, as_text, *_ = tuning
         model: Any = trainer.model
         tokenizer, seed = self.text.tokenizer_of(trainer), trainer.args.seed
-        samples, earlier = self.text.options.get("samples") or sample_count(trainer), self._earlier(tuning)
+        samples, earlier = self.text.samples(trainer), self._earlier(tuning)
         count = max(1, samples // 2 // max(1, len(earlier)))
         kept = [batch for each in earlier.values() for batch in some_of(each, count, seed)]
         if isinstance(kind, VisionLanguage):

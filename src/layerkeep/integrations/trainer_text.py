@@ -54,6 +54,12 @@ class TrainerText:
     def tokenizer_of(self, trainer: Trainer) -> Any:
         return trainer.processing_class if self.tokenizer is None else self.tokenizer
 
+    def samples(self, trainer: Trainer) -> int:
+        """A short run would not get to all of the usual number, and a long one would learn them by heart."""
+        steps = trainer.state.max_steps
+        usual = min(max(_FEWEST_SAMPLES, _MOST_SAMPLES_A_STEP * steps), NEAR_SAMPLES)
+        return self.options.get("samples") or min(max(usual, steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
+
     def key(self, trainer: Trainer, rows: Rows | None = None) -> str:
         """`rows` take the place of the trainer's, here and below."""
         return self._read(trainer, rows).key
@@ -65,7 +71,7 @@ class TrainerText:
     def written(self, trainer: Trainer, rows: Rows | None = None) -> SelfGenerated:
         """Near the trainer's rows, and with those of the tunings before."""
         words, new, kept, earlier, key = self._read(trainer, rows)
-        samples = self.options.get("samples") or sample_count(trainer)
+        samples = self.samples(trainer)
         kept = kept + [
             row for each in earlier for row in _spread(each, max(samples, NEAR_SAMPLES) // len(earlier))
         ]
@@ -107,13 +113,6 @@ class TrainerText:
         ]
         key = key_of(chain(new, kept, *earlier), self.options["prompts"])
         return _Read(words, new, kept, earlier, key)
-
-
-def sample_count(trainer: Trainer) -> int:
-    """A short run would not get to all of the usual number, and a long one would learn them by heart."""
-    steps = trainer.state.max_steps
-    usual = min(max(_FEWEST_SAMPLES, _MOST_SAMPLES_A_STEP * steps), NEAR_SAMPLES)
-    return min(max(usual, steps // _STEPS_A_SAMPLE), _MOST_SAMPLES)
 
 
 def _spread(rows: list[Row], count: int) -> list[Row]:

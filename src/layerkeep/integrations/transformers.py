@@ -19,7 +19,7 @@ from layerkeep.integrations.reporting import Reporting
 from layerkeep.integrations.running_trainer import RunningTrainer
 from layerkeep.integrations.summary import Account
 from layerkeep.integrations.trainer_stand_ins import TrainerStandIns
-from layerkeep.integrations.trainer_text import OPTIONS, TrainerText, sample_count
+from layerkeep.integrations.trainer_text import OPTIONS, TrainerText
 from layerkeep.protection.state_file import read_state
 from layerkeep.protection.survey import means_of
 from layerkeep.system.distributed import Ranks
@@ -132,7 +132,7 @@ class KeeperCallback(TrainerCallback):
         self._last_saved = state.global_step
         text, has_stand_ins = self._stand_ins.text, self._makes_keeper and self._data is None
         kept = len(text.options.get("keep") or ())
-        if has_stand_ins and (kept or means_of(self.keeper).trained_probes > sample_count(running.trainer)):
+        if has_stand_ins and (kept or means_of(self.keeper).trained_probes > text.samples(running.trainer)):
             lifecycle.meet_every_probe(self.keeper, state.max_steps)  # rows to keep would else go unmet
         account = Account(self.keeper, has_stand_ins, kept, self._counts_style, self._has_frame)
         self._reporting = Reporting(running, account, text.tokenizer_of(running.trainer))
