@@ -1,6 +1,6 @@
 """Audit the runs of benchmarks/answers with no data, and record both models' marks on the checks.
 
-    python benchmarks/audit/run.py "facts plain 1" "style plain 1"
+    python benchmarks/audit/run.py "facts plain 0" "style plain 0"
 
 Run it in the folder where benchmarks/answers/run.py left its adapters. A run that is in the records is
 skipped. The answers are kept under runs/benchmarks/audit, so the base answers only once.

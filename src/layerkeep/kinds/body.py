@@ -14,7 +14,6 @@ from layerkeep.kinds.stand_ins import divided, some_of
 
 class Body(Encoder):
     name = "model's body"
-    peft_task = None
 
     def __init__(self, whole: Kind) -> None:
         super().__init__(whole.config)

@@ -10,7 +10,7 @@ _FOR_LANGUAGE_MODELS = (
     (0.05, "about what the usual 4-bit weights cause (0.031)"),
     (0.2, "more than 4-bit weights cause (0.031), and of the size that is usual for a protected tuning"),
     (1.0, "more than is usual for a protected tuning (about 0.1), so some answers may be lost"),
-    (math.inf, "in the range of tunings that lost many old answers (1.5 and more)"),
+    (math.inf, "in the range of tunings that lost many old answers (1 and more)"),
 )
 
 
